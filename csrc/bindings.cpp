@@ -1,0 +1,209 @@
+// The only file that knows Python. Tensors arrive as DLPack capsules, so no torch library is
+// linked.
+#include <dlfcn.h>
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <map>
+#include <stdexcept>
+
+#include "core/schedule.h"
+#include "isa/registry.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace attn8 {
+namespace {
+
+using Tensor = nb::ndarray<nb::ro, nb::ndim<4>, nb::device::cpu>;
+using OutputTensor = nb::ndarray<nb::ndim<4>, nb::device::cpu>;
+// What the bytes of a uint8 tensor mean, their descale, its block, and the zero point.
+using Encoding = std::tuple<std::string, Tensor, int64_t, float>;
+
+ParallelFor torch_parallel_for = nullptr;
+
+bool use_threads_of(const std::string& library) {
+  void* const handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  void* const symbol = handle ? dlsym(handle, "torch_parallel_for") : nullptr;
+  if (symbol) torch_parallel_for = reinterpret_cast<ParallelFor>(symbol);
+  return symbol != nullptr;
+}
+
+template <class T>
+T look_up(const char* what, const std::string& name, const std::map<std::string, T>& known) {
+  if (const auto found = known.find(name); found != known.end()) return found->second;
+  throw std::invalid_argument(std::string("unknown ") + what + " '" + name + "'");
+}
+
+Dtype dtype_of(nb::dlpack::dtype type) {
+  using Code = nb::dlpack::dtype_code;
+  const auto is = [&](Code code, uint8_t bits) {
+    return type == nb::dlpack::dtype{static_cast<uint8_t>(code), bits, 1};
+  };
+  if (is(Code::Float, 32)) return Dtype::kFloat32;
+  if (is(Code::Bfloat, 16)) return Dtype::kBfloat16;
+  if (is(Code::Float, 16)) return Dtype::kFloat16;
+  if (is(Code::UInt, 8)) return Dtype::kUint8;
+  if (is(Code::Bool, 8)) return Dtype::kBool;
+  throw nb::type_error("tensors must be float32, bfloat16, float16, uint8 or bool");
+}
+
+template <class AnyTensor>
+Array array_of(const AnyTensor& tensor) {
+  Array array{.dtype = dtype_of(tensor.dtype()), .given = true};
+  bool empty = false;
+  for (int axis = 0; axis < 4; ++axis) {
+    array.shape[axis] = static_cast<int64_t>(tensor.shape(axis));
+    array.strides[axis] = array.shape[axis] == 1 ? 0 : tensor.stride(axis) * size_of(array.dtype);
+    empty |= array.shape[axis] == 0;
+  }
+  if (empty) return array;
+  array.data = static_cast<char*>(const_cast<void*>(static_cast<const void*>(tensor.data())));
+  if (!array.data) throw std::invalid_argument("a tensor has elements but no storage");
+  return array;
+}
+
+template <class AnyTensor>
+Array array_of(const std::optional<AnyTensor>& tensor) {
+  return tensor ? array_of(*tensor) : Array{};
+}
+
+Operand operand_of(const Tensor& tensor, const std::optional<Encoding>& encoding) {
+  static const std::map<std::string, Dtype> formats{{"float8_e4m3fn", Dtype::kE4m3fn},
+                                                    {"float8_e4m3fnuz", Dtype::kE4m3fnuz},
+                                                    {"float8_e5m2", Dtype::kE5m2},
+                                                    {"int8", Dtype::kInt8},
+                                                    {"uint8", Dtype::kUint8}};
+  if (!encoding) return {array_of(tensor), {}};
+  const auto& [format, descale, block, zero_point] = *encoding;
+  Operand operand{array_of(tensor), array_of(descale), block, zero_point};
+  if (operand.values.dtype != Dtype::kUint8) throw nb::type_error("encoded data must be uint8");
+  operand.values.dtype = look_up("8-bit format", format, formats);
+  return operand;
+}
+
+// A checked problem, with the tensors that it points into.
+class Call {
+ public:
+  Call(const std::string& isa, const std::string& precision, Tensor query, Tensor key, Tensor value,
+       std::optional<Encoding> query_encoding, std::optional<Encoding> key_encoding,
+       std::optional<Encoding> value_encoding, double scale, float softcap,
+       std::optional<Tensor> mask, std::optional<Tensor> sinks, std::optional<int64_t> left,
+       std::optional<int64_t> right, bool bottom_right, std::optional<Tensor> cos,
+       std::optional<Tensor> sin, bool interleaved, const std::vector<int64_t>& query_offsets,
+       const std::vector<int64_t>& key_offsets)
+      : inputs_{query, key, value, cos, sin},
+        encodings_{query_encoding, key_encoding, value_encoding},
+        kept_{mask, sinks} {
+    static const std::map<std::string, Precision> precisions{{"auto", Precision::kAuto},
+                                                             {"int8", Precision::kInt8},
+                                                             {"int16", Precision::kInt16},
+                                                             {"fp8", Precision::kFp8}};
+    problem_ = {
+        .kernel = &find_kernel(isa),
+        .precision = look_up("precision", precision, precisions),
+        .query = operand_of(query, query_encoding),
+        .key = operand_of(key, key_encoding),
+        .value = operand_of(value, value_encoding),
+        .sequences = {},
+        .scale = scale,
+        .softcap = softcap,
+        .mask = array_of(mask),
+        .sinks = array_of(sinks),
+        .left = left.value_or(kUnbounded),
+        .right = right.value_or(kUnbounded),
+        .bottom_right = bottom_right,
+        .cos = array_of(cos),
+        .sin = array_of(sin),
+        .interleaved = interleaved,
+    };
+    problem_.sequences = split_sequences(problem_, query_offsets, key_offsets);
+    check(problem_);
+  }
+
+  Call(const Call&) = delete;
+
+  void pack(int threads) {
+    if (heads_) return;
+    {
+      const nb::gil_scoped_release unlocked;
+      heads_ = attn8::pack(problem_, {torch_parallel_for, threads});
+    }
+    inputs_.clear();
+    encodings_.clear();
+  }
+
+  void run(const OutputTensor& out, const std::optional<OutputTensor>& lse, int threads) const {
+    const Outputs outputs{array_of(out), array_of(lse)};
+    check(problem_, outputs);
+    const nb::gil_scoped_release unlocked;
+    if (heads_) return attn8::run(problem_, *heads_, outputs, {torch_parallel_for, threads});
+    attn8::run(problem_, outputs, {torch_parallel_for, threads});
+  }
+
+  int64_t packed_bytes() const {
+    int64_t total = 0;
+    for (size_t h = 0; heads_ && h < heads_->size(); ++h) total += (*heads_)[h].bytes();
+    return total;
+  }
+
+ private:
+  std::vector<std::optional<Tensor>> inputs_;
+  std::vector<std::optional<Encoding>> encodings_;
+  std::vector<std::optional<Tensor>> kept_;
+  Problem problem_;
+  std::optional<std::vector<Head>> heads_;
+};
+
+std::vector<std::pair<std::string, bool>> list_instruction_sets() {
+  std::vector<std::pair<std::string, bool>> sets;
+  for (const InstructionSet& set : instruction_sets()) sets.emplace_back(set.name, set.runnable);
+  return sets;
+}
+
+void translate_allocation_failure(const std::exception_ptr& failure, void*) {
+  const char* const message = "attn8 could not allocate memory for the quantized Q, K and V";
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::bad_alloc&) {
+    PyErr_SetString(PyExc_MemoryError, message);
+  } catch (const std::length_error&) {
+    PyErr_SetString(PyExc_MemoryError, message);
+  }
+}
+
+}  // namespace
+}  // namespace attn8
+
+NB_MODULE(_native, module) {
+  using namespace attn8;
+  using OptionalTensor = std::optional<Tensor>;
+  using OptionalEncoding = std::optional<Encoding>;
+  using Reach = std::optional<int64_t>;
+  using Offsets = const std::vector<int64_t>&;
+
+  nb::register_exception_translator(translate_allocation_failure);
+  module.attr("MAX_HEAD_SIZE") = kMaxWidth;
+  module.def("instruction_sets", list_instruction_sets);
+  module.def("use_threads_of", use_threads_of, "library"_a);
+  nb::class_<Call>(module, "Call")
+      .def(nb::init<const std::string&, const std::string&, Tensor, Tensor, Tensor,
+                    OptionalEncoding, OptionalEncoding, OptionalEncoding, double, float,
+                    OptionalTensor, OptionalTensor, Reach, Reach, bool, OptionalTensor,
+                    OptionalTensor, bool, Offsets, Offsets>(),
+           "isa"_a, "precision"_a, "query"_a, "key"_a, "value"_a, "query_encoding"_a = nb::none(),
+           "key_encoding"_a = nb::none(), "value_encoding"_a = nb::none(), "scale"_a = 1.0,
+           "softcap"_a = 0.0f, "mask"_a = nb::none(), "sinks"_a = nb::none(), "left"_a = nb::none(),
+           "right"_a = nb::none(), "bottom_right"_a = false, "cos"_a = nb::none(),
+           "sin"_a = nb::none(), "interleaved"_a = false, "query_offsets"_a = nb::tuple(),
+           "key_offsets"_a = nb::tuple())
+      .def("pack", &Call::pack, "threads"_a)
+      .def("run", &Call::run, "out"_a, "lse"_a.none(), "threads"_a)
+      .def_prop_ro("packed_bytes", &Call::packed_bytes);
+}

@@ -1,0 +1,161 @@
+#include "core/flash.h"
+
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <optional>
+
+#include "core/float_mode.h"
+
+namespace attn8 {
+namespace {
+
+// Tiles that every strip of a job visits before any moves on: they stay in the L2 cache meanwhile.
+constexpr int64_t kTilesPerSweep = 8;
+
+class StripAttention {
+ public:
+  StripAttention(const Head& head, int64_t index, int slot, Scratch& scratch)
+      : head_(head),
+        problem_(head.problem()),
+        kernel_(*problem_.kernel),
+        strip_(head.strip(index)),
+        visibility_(problem_, head.sequence(), head.query_head(strip_.member)),
+        tiles_(visibility_.tiles(strip_.queries)),
+        scratch_(scratch),
+        rows_(scratch.rows[slot]) {
+    rows_ = {};
+    rows_.width = problem_.value_width();
+    rows_.sums = scratch.sums.data() + slot * scratch.sums_per_strip;
+    std::fill_n(rows_.level, kMaxStrip, -FLT_MAX);
+    std::fill_n(rows_.sums, scratch.sums_per_strip, 0.0f);
+  }
+
+  Range tiles() const { return tiles_; }
+
+  // Visits either the faint tiles of the range or the others.
+  void visit(Range range, bool faint) {
+    const int64_t end = std::min(range.end, tiles_.end);
+    for (int64_t tile = std::max(range.begin, tiles_.begin); tile < end; ++tile) {
+      if (!head_.present(tile)) continue;
+      const TileView view =
+          visibility_.read(strip_.queries, tile, head_.present(tile), scratch_.mask);
+      if (!view.keys) continue;
+      any_faint_ |= view.faint;
+      if (view.faint == faint) add_tile(tile, view.keys);
+    }
+  }
+
+  // Masks often hide keys with the lowest finite float. Those count only in a row with nothing
+  // else.
+  void visit_faint_tiles_if_they_count() {
+    const auto lacks_keys = [](float level) { return level < kFaint / 2; };
+    if (any_faint_ && std::any_of(rows_.level, rows_.level + strip_.queries.size(), lacks_keys)) {
+      visit(tiles_, true);
+    }
+  }
+
+  void write(const Outputs& outputs) const;
+
+ private:
+  void add_tile(int64_t tile, KeyBits visible) {
+    const CodedValues values = head_.values(tile);
+    scratch_.scores.keys = round_up(std::bit_width(visible), kKeyAlign);
+    compute_scores(tile, values.sizes->log2_size);
+    head_.value_kernel().softmax(scratch_.scores, *values.sizes, rows_, scratch_.weights);
+    head_.value_kernel().accumulate(scratch_.weights, values, rows_);
+  }
+
+  void compute_scores(int64_t tile, const float* log2_size) {
+    const ScoreFormat format = head_.format_for(strip_, tile);
+    const CodedBlocks &queries = head_.queries(format), &keys = head_.keys(format);
+    const bool sizes_join_late = scratch_.mask.has_bias || problem_.softcap != 0;
+    const Adjustments adjustments{
+        .mask = &scratch_.mask,
+        .log2_size = sizes_join_late ? log2_size : nullptr,
+        .softcap = problem_.softcap,
+        .query_terms = head_.query_terms(strip_),
+        .key_terms = head_.key_terms(strip_.member, tile),
+        .uncentred_queries = queries.grains[strip_.index].uncentred,
+        .uncentred_keys = keys.grains[tile].uncentred,
+    };
+    kernel_.scores[format].multiply(queries[strip_.index], keys[tile], problem_.width(),
+                                    adjustments.key_terms, sizes_join_late ? nullptr : log2_size,
+                                    scratch_.scores);
+    if (sizes_join_late || scratch_.mask.hides || adjustments.uncentred_queries ||
+        adjustments.uncentred_keys) {
+      kernel_.adjust(adjustments, scratch_.scores);
+    }
+  }
+
+  double log_sum_of_keys(int row, float mass) const {
+    if (mass == 0) return -INFINITY;
+    // The soft cap has already put back what centring the keys took out.
+    const double centring = problem_.softcap != 0 ? 0 : head_.query_terms(strip_)[row] * M_LN2;
+    return rows_.level[row] + centring + std::log(mass / head_.value_kernel().top_weight);
+  }
+
+  const Head& head_;
+  const Problem& problem_;
+  const Kernel& kernel_;
+  const Strip strip_;
+  const Visibility visibility_;
+  const Range tiles_;
+  Scratch& scratch_;
+  RunningRows& rows_;
+  bool any_faint_ = false;
+};
+
+double log_add(double a, double b) {
+  if (b == -INFINITY) return a;
+  return std::max(a, b) + std::log1p(std::exp(-std::abs(a - b)));
+}
+
+void StripAttention::write(const Outputs& outputs) const {
+  const int64_t batch = head_.sequence().index, query_head = head_.query_head(strip_.member);
+  const int64_t first = head_.sequence().first_query + strip_.queries.begin;
+  const Matrix lse = outputs.lse.matrix(batch, query_head, first);
+  const Matrix sink = problem_.sinks.matrix(0, query_head);
+  const int count = static_cast<int>(strip_.queries.size());
+
+  float sum_factor[kMaxStrip], centre_factor[kMaxStrip];
+  for (int i = 0; i < count; ++i) {
+    const float mass = rows_.centred_mass[i] + rows_.plain_mass[i];
+    float share = 1;
+    if (lse || sink) {
+      const double of_keys = log_sum_of_keys(i, mass);
+      const double total = sink ? log_add(of_keys, *sink.floats(0)) : of_keys;
+      if (sink) share = static_cast<float>(std::exp(of_keys - total));
+      if (lse) *lse.floats(i) = static_cast<float>(total);
+    }
+    sum_factor[i] = mass == 0 ? 0 : share / mass;
+    centre_factor[i] = rows_.centred_mass[i] * sum_factor[i];
+  }
+  const ValueScaling& scaling = head_.value_scaling();
+  kernel_.write_output(rows_,
+                       {outputs.out.matrix(batch, query_head, first), count, scaling.unit(),
+                        scaling.centre(), sum_factor, centre_factor},
+                       scratch_.work.data());
+}
+
+}  // namespace
+
+void attend(const Head& head, Range strips, const Outputs& outputs, Scratch& scratch) {
+  std::optional<StripAttention> slots[kStripsPerJob];
+  const std::span active(slots, strips.size());
+  Range tiles{kUnbounded, 0};
+  for (int slot = 0; slot < strips.size(); ++slot) {
+    const Range own = slots[slot].emplace(head, strips.begin + slot, slot, scratch).tiles();
+    if (own.size() > 0) tiles = {std::min(tiles.begin, own.begin), std::max(tiles.end, own.end)};
+  }
+  {
+    const FloatMode mode(Subnormals::kFlush);
+    for (int64_t first = tiles.begin; first < tiles.end; first += kTilesPerSweep) {
+      for (auto& strip : active) strip->visit({first, first + kTilesPerSweep}, false);
+    }
+    for (auto& strip : active) strip->visit_faint_tiles_if_they_count();
+  }
+  for (const auto& strip : active) strip->write(outputs);
+}
+
+}  // namespace attn8

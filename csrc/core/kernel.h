@@ -1,0 +1,52 @@
+// What the flash loop needs from an instruction set. A kernel allocates nothing and keeps no state.
+#pragma once
+
+#include "core/tiles.h"
+
+namespace attn8 {
+
+// The formats of Q and K, coarsest first.
+enum ScoreFormat { kScores8, kScores16, kScores32, kScoreFormats };
+
+// The formats of the softmax weights and V.
+enum ValueFormat { kValues8, kValues16, kValuesFp8, kValueFormats };
+
+// Floats of working memory that a packing or output function may use.
+constexpr int work_floats(int width) { return (kTile + 1) * round_up(width, kRowAlign); }
+
+struct ScoreKernel {
+  int terms_per_word;
+  Grain (*pack_queries)(const Tokens&, const Projections&, const CodedTokens&, float* work);
+  Grain (*pack_keys)(const Tokens&, const Projections&, const CodedTokens&, float* work);
+  // Adds each key's term, and its log2_size unless that is null.
+  void (*multiply)(const CodedTokens& queries, const CodedTokens& keys, int width,
+                   const float* key_terms, const float* log2_size, Scores&);
+};
+
+struct ValueKernel {
+  int terms_per_word;
+  float top_weight;  // The running sums are scaled by this.
+  void (*pack)(const Tokens&, const CodedValues&, float* work);
+  void (*softmax)(Scores&, const ValueSizes&, RunningRows&, Weights&);
+  void (*accumulate)(const Weights&, const CodedValues&, RunningRows&);
+};
+
+struct Kernel {
+  int strip;
+  ScoreKernel scores[kScoreFormats];
+  ValueKernel values[kValueFormats];
+
+  // Writes the token's values, padded with zeros, and returns their largest magnitude.
+  float (*sample_row)(const Rows&, int64_t token, float* out);
+  // The mean, and the mean distance from it, of each channel of the padded rows.
+  void (*moments)(const float* const* rows, int count, int width, float* mean, float* spread);
+
+  // For each row of the mask, the keys that are true, or whose bias is not at or below the floor.
+  void (*read_visible)(const Matrix& mask, int rows, int keys, float floor, KeyBits* out);
+  BiasKind (*read_bias)(const Matrix& mask, int rows, int keys, TileMask&);
+  void (*adjust)(const Adjustments&, Scores&);
+
+  void (*write_output)(const RunningRows&, const OutputRows&, float* work);
+};
+
+}  // namespace attn8

@@ -1,0 +1,87 @@
+// One attention call, as the core sees it.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "core/kernel.h"
+
+namespace attn8 {
+
+// [batch, head, row, column]. Strides are in bytes, and zero along axes of size one.
+struct Array {
+  char* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+  std::array<int64_t, 4> shape = {};
+  std::array<int64_t, 4> strides = {};
+  bool given = false;
+
+  Matrix matrix(int64_t batch, int64_t head, int64_t first_row = 0) const {
+    if (!data) return {};
+    return {data + batch * strides[0] + head * strides[1] + first_row * strides[2], dtype,
+            strides[2], strides[3]};
+  }
+};
+
+// In place of a block: the descale has one row for each token of the packed sequences.
+constexpr int64_t kPerPackedToken = 0;
+
+struct Operand {
+  Array values;
+  Array descale;  // [sequence, head, block, 1]
+  int64_t block = 1;
+  float zero_point = 0;
+};
+
+// A batch item, or one of the sequences packed along the token axis.
+struct Sequence {
+  int64_t index;
+  int64_t first_query, queries;
+  int64_t first_key, keys;
+};
+
+enum class Precision { kAuto, kInt8, kInt16, kFp8 };
+
+// Far enough to reach any key, near enough to add to any index.
+constexpr int64_t kUnbounded = int64_t{1} << 60;
+
+struct Problem {
+  const Kernel* kernel = nullptr;
+  Precision precision = Precision::kAuto;
+  Operand query, key, value;
+  std::vector<Sequence> sequences;
+
+  double scale = 1;
+  float softcap = 0;  // Zero for none.
+  Array mask;
+  Array sinks;  // [1, head, 1, 1]
+
+  // Query i sees keys from i - left to i + right, counted from the last of each if bottom_right.
+  int64_t left = kUnbounded, right = kUnbounded;
+  bool bottom_right = false;
+
+  Array cos, sin;  // [sequence, 1, position, rotary width]
+  bool interleaved = false;
+
+  int64_t query_heads() const { return query.values.shape[1]; }
+  int64_t key_heads() const { return key.values.shape[1]; }
+  int64_t group() const { return query_heads() / key_heads(); }
+  int width() const { return static_cast<int>(query.values.shape[3]); }
+  int value_width() const { return static_cast<int>(value.values.shape[3]); }
+  int64_t diagonal(const Sequence& s) const { return bottom_right ? s.keys - s.queries : 0; }
+};
+
+struct Outputs {
+  Array out;
+  Array lse;  // [batch, head, query, 1]
+};
+
+// One sequence per batch item, or per pair of neighbouring offsets if there are any.
+std::vector<Sequence> split_sequences(const Problem&, const std::vector<int64_t>& query_offsets,
+                                      const std::vector<int64_t>& key_offsets);
+
+// These throw std::invalid_argument for anything that would lead the core outside an array.
+void check(const Problem&);
+void check(const Problem&, const Outputs&);
+
+}  // namespace attn8

@@ -1,0 +1,139 @@
+#include "core/schedule.h"
+
+#include <span>
+
+#include "core/flash.h"
+
+namespace attn8 {
+namespace {
+
+// With this many jobs each, threads finish close together.
+constexpr int kJobsPerThread = 8;
+
+// Elements of Q, K and V that are held in packed form at once, unless one head has more.
+constexpr int64_t kElementsPerWave = int64_t{1} << 22;
+
+std::vector<HeadId> list_heads(const Problem& problem) {
+  std::vector<HeadId> ids;
+  ids.reserve(problem.sequences.size() * problem.key_heads());
+  for (const Sequence& sequence : problem.sequences) {
+    if (sequence.queries == 0 || problem.group() == 0) continue;
+    for (int64_t head = 0; head < problem.key_heads(); ++head) ids.push_back({&sequence, head});
+  }
+  return ids;
+}
+
+double work_of(HeadId id) { return id.sequence->queries * (id.sequence->keys + 1.0); }
+
+int64_t elements_of(const Problem& problem, HeadId id) {
+  return id.sequence->queries * problem.group() * problem.width() +
+         id.sequence->keys * (problem.width() + problem.value_width());
+}
+
+int64_t strips_of(const Head& head) { return head.strips_per_member() * head.problem().group(); }
+
+// Runs job(h, i, scratch) for every i below counts[h], as one list.
+template <class Job>
+void run_all(Team& team, const std::vector<int64_t>& counts, Job job) {
+  std::vector<int64_t> starts{0};
+  for (int64_t count : counts) starts.push_back(starts.back() + count);
+  team.run(starts.back(), [&](int64_t index, int member) {
+    const int64_t h = std::ranges::upper_bound(starts, index) - starts.begin() - 1;
+    job(h, index - starts[h], team.scratch(member));
+  });
+}
+
+void pack_together(const Problem& problem, std::span<const HeadId> ids, std::span<Head> heads,
+                   Team& team) {
+  team.run(ids.size(),
+           [&](int64_t h, int member) { heads[h].begin(problem, ids[h], team.scratch(member)); });
+  std::vector<int64_t> jobs;
+  for (const Head& head : heads) jobs.push_back(head.pack_jobs());
+  while (std::ranges::any_of(jobs, [](int64_t count) { return count > 0; })) {
+    run_all(team, jobs, [&](int64_t h, int64_t job, Scratch& s) { heads[h].pack(job, s); });
+    for (size_t h = 0; h < heads.size(); ++h) {
+      jobs[h] = jobs[h] > 0 && heads[h].refine() ? heads[h].pack_jobs() : 0;
+    }
+  }
+}
+
+void attend_together(std::span<const Head> heads, const Outputs& outputs, Team& team) {
+  int64_t strips = 0;
+  for (const Head& head : heads) strips += strips_of(head);
+  const int64_t per_job =
+      std::clamp<int64_t>(strips / (4 * kJobsPerThread * team.size()), 1, kStripsPerJob);
+  std::vector<int64_t> jobs;
+  for (const Head& head : heads) jobs.push_back(ceil_div(strips_of(head), per_job));
+  run_all(team, jobs, [&](int64_t h, int64_t job, Scratch& scratch) {
+    // Last strips first: under causality they are the longest, and the short ones fill the gaps.
+    const int64_t end = strips_of(heads[h]) - job * per_job;
+    attend(heads[h], {std::max<int64_t>(0, end - per_job), end}, outputs, scratch);
+  });
+}
+
+// A small head is best left to one thread, whose cache then holds it from packing to output.
+void run_each_alone(const Problem& problem, std::span<const HeadId> ids, const Outputs& outputs,
+                    Team& team) {
+  std::vector<Head> heads(team.size());
+  team.run(ids.size(), [&](int64_t h, int member) {
+    Head& head = heads[member];
+    Scratch& scratch = team.scratch(member);
+    head.begin(problem, ids[h], scratch);
+    do {
+      for (int64_t job = 0; job < head.pack_jobs(); ++job) head.pack(job, scratch);
+    } while (head.refine());
+    const int64_t strips = strips_of(head);
+    for (int64_t first = 0; first < strips; first += kStripsPerJob) {
+      attend(head, {first, std::min(strips, first + kStripsPerJob)}, outputs, scratch);
+    }
+  });
+}
+
+void run_in_waves(const Problem& problem, std::span<const HeadId> ids, const Outputs& outputs,
+                  Team& team) {
+  std::vector<Head> heads;
+  while (!ids.empty()) {
+    size_t count = 0;
+    for (int64_t held = 0; count < ids.size() && held < kElementsPerWave; ++count) {
+      held += elements_of(problem, ids[count]);
+    }
+    heads.resize(count);
+    pack_together(problem, ids.first(count), heads, team);
+    attend_together(heads, outputs, team);
+    ids = ids.subspan(count);
+  }
+}
+
+}  // namespace
+
+void run(const Problem& problem, const Outputs& outputs, Threads threads) {
+  Team team(problem, threads);
+  const std::vector<HeadId> ids = list_heads(problem);
+  double total = 0;
+  for (HeadId id : ids) total += work_of(id);
+  std::vector<HeadId> small, large;
+  for (HeadId id : ids) {
+    const bool is_small = work_of(id) * kJobsPerThread * team.size() <= total &&
+                          elements_of(problem, id) * team.size() <= kElementsPerWave;
+    (is_small ? small : large).push_back(id);
+  }
+  run_in_waves(problem, large, outputs, team);
+  run_each_alone(problem, small, outputs, team);
+}
+
+std::vector<Head> pack(const Problem& problem, Threads threads) {
+  Team team(problem, threads);
+  const std::vector<HeadId> ids = list_heads(problem);
+  std::vector<Head> heads(ids.size());
+  pack_together(problem, ids, heads, team);
+  for (Head& head : heads) head.trim();
+  return heads;
+}
+
+void run(const Problem& problem, const std::vector<Head>& heads, const Outputs& outputs,
+         Threads threads) {
+  Team team(problem, threads);
+  attend_together(heads, outputs, team);
+}
+
+}  // namespace attn8

@@ -1,0 +1,44 @@
+// Builds a Kernel from an instruction set's two integer codecs.
+#pragma once
+
+#include "core/kernel.h"
+#include "kernels/adjust.h"
+#include "kernels/masks.h"
+#include "kernels/moments.h"
+#include "kernels/pack_tokens.h"
+#include "kernels/pack_values.h"
+#include "kernels/products.h"
+#include "kernels/softmax.h"
+#include "kernels/write.h"
+
+namespace attn8 {
+namespace {
+
+template <class C>
+constexpr ScoreKernel score_kernel() {
+  return {C::kTermsPerWord, pack_tokens<C, Side::kQueries>, pack_tokens<C, Side::kKeys>,
+          multiply_scores<C>};
+}
+
+template <class C>
+constexpr ValueKernel value_kernel() {
+  return {C::kTermsPerWord, C::kMaxWeightCode, pack_values<C>, softmax<C>, accumulate<C>};
+}
+
+template <class Narrow, class Wide>
+constexpr Kernel assemble() {
+  return {
+      .strip = kStrip,
+      .scores = {score_kernel<Narrow>(), score_kernel<Wide>(), score_kernel<Float32>()},
+      .values = {value_kernel<Narrow>(), value_kernel<Wide>(), value_kernel<Fp8<Wide>>()},
+      .sample_row = sample_row,
+      .moments = moments,
+      .read_visible = read_visible,
+      .read_bias = read_bias,
+      .adjust = adjust,
+      .write_output = write_output,
+  };
+}
+
+}  // namespace
+}  // namespace attn8

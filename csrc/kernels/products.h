@@ -1,0 +1,101 @@
+// The two matrix products of attention, over one register tile.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/codec.h"
+
+namespace attn8 {
+namespace {
+
+// For each row, calls finish(row, vector, sum over w of across[w][vector] . down[w][row]).
+template <class C, class Start, class Finish>
+[[gnu::always_inline]] inline void multiply(const int32_t* across, const int32_t* down,
+                                            int64_t down_stride, int rows, int words, Start start,
+                                            Finish finish) {
+  for (int first = 0; first < rows; first += C::kTileRows) {
+    typename C::Sums sums[C::kTileRows][kStripVectors];
+#pragma GCC unroll 8
+    for (int r = 0; r < C::kTileRows; ++r) {
+      sums[r][0] = sums[r][1] = typename C::Sums(start(first + r));
+    }
+    const int32_t* lanes = across;
+    const int32_t* column = down + first;
+    const int32_t* const end = across + words * kStrip;
+#pragma GCC unroll 2
+    do {
+      const Ints left = load(lanes), right = load(lanes + kLanes);
+#pragma GCC unroll 8
+      for (int r = 0; r < C::kTileRows; ++r) {
+        const Ints word = splat(column[r]);
+        sums[r][0] = C::dot(sums[r][0], left, word);
+        sums[r][1] = C::dot(sums[r][1], right, word);
+      }
+      lanes += kStrip;
+      column += down_stride;
+    } while (lanes != end);
+#pragma GCC unroll 8
+    for (int r = 0; r < C::kTileRows; ++r) {
+      finish(first + r, 0, C::total(sums[r][0]));
+      finish(first + r, 1, C::total(sums[r][1]));
+    }
+  }
+}
+
+template <class C>
+void multiply_scores(const CodedTokens& queries, const CodedTokens& keys, int width,
+                     const float* key_terms, const float* log2_size, Scores& scores) {
+  alignas(64) float bias[kTile];
+  for (int j = 0; j < kTile; j += kLanes) {
+    store(bias + j, load(key_terms + j) + (log2_size ? load(log2_size + j) : Floats{}));
+  }
+  const Floats query_steps[] = {load(queries.steps), load(queries.steps + kLanes)};
+  const float* const key_steps = keys.steps;
+  const int words = ceil_div(width, C::kTermsPerWord);
+  constexpr int kRunWords = C::kRunTerms / C::kTermsPerWord;
+  Floats top[kStripVectors];
+
+  const auto add_run = [&](int first, auto earlier) __attribute__((always_inline)) {
+    const int32_t* const starts = keys.starts + first / kRunWords * kTile;
+    top[0] = top[1] = splat(-kInfinity);
+    multiply<C>(
+        queries.words + first * kStrip, keys.words + first * kTile, kTile, scores.keys,
+        std::min(kRunWords, words - first),
+        [&](int key) { return C::kQueryOffset ? splat(starts[key]) : Ints{}; },
+        [&](int key, int v, Floats product) {
+          float* const score = scores.values + key * kStrip + v * kLanes;
+          const Floats sum = product * key_steps[key] * query_steps[v] + earlier(key, score);
+          store(score, sum);
+          top[v] = max(top[v], sum);
+        });
+  };
+  add_run(0, [&](int key, const float*) { return splat(bias[key]); });
+  if constexpr (C::kRunTerms < kMaxWidth) {
+    for (int first = kRunWords; first < words; first += kRunWords) {
+      add_run(first, [](int, const float* score) { return load(score); });
+    }
+  }
+  for (int v = 0; v < kStripVectors; ++v) {
+    store(scores.top + v * kLanes, top[v]);
+    store(scores.level + v * kLanes, top[v] * kLn2);
+    store(scores.lift + v * kLanes, Floats{});
+  }
+}
+
+template <class C>
+void accumulate(const Weights& weights, const CodedValues& values, RunningRows& rows) {
+  static_assert(C::kRunTerms >= kTile && kKeyAlign % C::kTileRows == 0);
+  const Floats weight_steps[] = {load(weights.steps), load(weights.steps + kLanes)};
+  const float* const value_steps = values.steps;
+  float* const sums = rows.sums;
+  multiply<C>(
+      weights.words, values.words, round_up(rows.width, kRowAlign), rows.width,
+      weights.keys / C::kTermsPerWord, [](int) { return Ints{}; },
+      [&](int channel, int v, Floats product) {
+        float* const sum = sums + channel * kStrip + v * kLanes;
+        store(sum, load(sum) + product * value_steps[channel] * weight_steps[v]);
+      });
+}
+
+}  // namespace
+}  // namespace attn8

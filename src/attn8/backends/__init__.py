@@ -1,0 +1,1 @@
+"""The implementations that a call can run on."""

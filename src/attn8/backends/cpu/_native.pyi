@@ -1,0 +1,39 @@
+from collections.abc import Sequence
+from typing import Any
+
+MAX_HEAD_SIZE: int
+
+_Capsule = Any
+_Encoding = tuple[str, _Capsule, int, float]
+
+def instruction_sets() -> list[tuple[str, bool]]: ...
+def use_threads_of(library: str) -> bool: ...
+
+class Call:
+    def __init__(
+        self,
+        isa: str,
+        precision: str,
+        query: _Capsule,
+        key: _Capsule,
+        value: _Capsule,
+        query_encoding: _Encoding | None = ...,
+        key_encoding: _Encoding | None = ...,
+        value_encoding: _Encoding | None = ...,
+        scale: float = ...,
+        softcap: float = ...,
+        mask: _Capsule | None = ...,
+        sinks: _Capsule | None = ...,
+        left: int | None = ...,
+        right: int | None = ...,
+        bottom_right: bool = ...,
+        cos: _Capsule | None = ...,
+        sin: _Capsule | None = ...,
+        interleaved: bool = ...,
+        query_offsets: Sequence[int] = ...,
+        key_offsets: Sequence[int] = ...,
+    ) -> None: ...
+    def pack(self, threads: int) -> None: ...
+    def run(self, out: _Capsule, lse: _Capsule | None, threads: int) -> None: ...
+    @property
+    def packed_bytes(self) -> int: ...

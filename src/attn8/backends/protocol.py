@@ -1,0 +1,53 @@
+"""What dispatch needs from a backend. Each question is answered with a reason, or None for no."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from attn8.spec.problem import Problem
+
+Tensors = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A problem in quantized form. It refers to none of the caller's Q, K and V."""
+
+    run: Callable[[], Tensors]
+    nbytes: int
+
+
+class Backend(Protocol):
+    name: str
+
+    def kernel(self, device: torch.device) -> str:
+        """The name of the code that would run."""
+
+    def unavailable(self, device: torch.device) -> str | None:
+        """Why nothing can run on this device."""
+
+    def unsupported(self, problem: Problem) -> str | None:
+        """Why this problem cannot run."""
+
+    def unprofitable(self, problem: Problem) -> str | None:
+        """Why exact attention would be faster."""
+
+    def run(self, problem: Problem) -> Tensors:
+        """The output and the LSE, as `problem.outputs` describes them."""
+
+    def pack(self, problem: Problem) -> Packed:
+        """The first half of `run`. The second gives the same bits."""
+
+
+def unsupported_by_kernels(problem: Problem, largest_head: int) -> str | None:
+    """The limits that every compiled kernel shares."""
+    dtypes = [problem.out_dtype, *(operand.data.dtype for operand in problem.operands)]
+    if torch.float64 in dtypes or (
+        problem.mask is not None and problem.mask.dtype == torch.float64
+    ):
+        return "the kernels take no float64"
+    if max(problem.head_sizes) > largest_head:
+        return f"head size {max(problem.head_sizes)} is above {largest_head}"
+    return None

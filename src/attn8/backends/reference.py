@@ -1,0 +1,35 @@
+"""The recipe in plain PyTorch. Slow, on any device, and never chosen automatically."""
+
+import torch
+
+from attn8.backends.protocol import Packed, Tensors
+from attn8.numerics.emulation import emulate
+from attn8.spec.problem import Problem
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def kernel(self, device: torch.device) -> str:
+        return "emulation"
+
+    def unavailable(self, device: torch.device) -> str | None:
+        return "Apple GPUs have no float64" if device.type == "mps" else None
+
+    def unsupported(self, problem: Problem) -> str | None:
+        return None
+
+    def unprofitable(self, problem: Problem) -> str | None:
+        return "it only emulates low precision"
+
+    def run(self, problem: Problem) -> Tensors:
+        return problem.outputs.adopt(*emulate(problem))
+
+    def pack(self, problem: Problem) -> Packed:
+        return packed_result(self.run(problem))
+
+
+def packed_result(result: Tensors) -> Packed:
+    """For a path that has no quantized form to keep: the smallest thing to keep is its result."""
+    out, lse = result
+    return Packed(lambda: (out.clone(), lse.clone()), out.nbytes + lse.nbytes)

@@ -1,0 +1,86 @@
+"""attn8.attention."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from attn8.backends.protocol import Tensors
+from attn8.dispatch.op import run_op
+from attn8.dispatch.record import call_of, is_recording, note
+from attn8.dispatch.select import refusal, training_reason
+from attn8.numerics.exact import exact
+from attn8.spec.describe import Input, Shape, describe
+from attn8.spec.options import check_method
+from attn8.spec.problem import Problem
+from attn8.spec.rope import Rope
+
+
+def attention(
+    query: Input,
+    key: Input,
+    value: Input,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    precision: str = "auto",
+    causal_align: str = "top_left",
+    window: Sequence[int | None] | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    rope: Rope | None = None,
+    return_lse: bool = False,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Any:
+    """torch's ``scaled_dot_product_attention``, name for name, in low precision.
+
+    Args:
+        precision: "auto" (int8, widened where 8 bits cannot resolve the scores), "int8", "int16",
+            "fp8" or "exact".
+        causal_align: "top_left", or "bottom_right" for a cached prefix. Also anchors the window.
+        window: (left, right): query i sees keys i - left to i + right. None leaves a side open.
+        softcap: Scores become ``softcap * tanh(score / softcap)``, before the mask.
+        sinks: One logit per query head, which joins the denominator only.
+        rope: Rotary embedding to apply to query and key.
+        return_lse: Also return the natural log of each row's denominator, in float32.
+        out_dtype: By default the query's, or bfloat16 if the query is Quantized.
+        backend: Runs this one or raises. With None, a call that no kernel supports or would speed
+            up runs exactly; ``attn8.record()`` says which and why.
+
+    Returns:
+        The output, or (output, lse).
+    """
+    problem, leading = describe(
+        query, key, value,
+        attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale,
+        enable_gqa=enable_gqa, precision=precision, causal_align=causal_align, window=window,
+        softcap=softcap, sinks=sinks, rope=rope, return_lse=return_lse, out_dtype=out_dtype,
+    )  # fmt: skip
+    return shaped(solve(problem, backend), leading, return_lse)
+
+
+def solve(problem: Problem, backend: str | None, module: str | None = None) -> Tensors:
+    check_method(problem.precision, backend)
+    reason = training_reason(problem)
+    if reason is None:
+        return run_op(problem, backend, module)
+    if problem.precision == "exact":
+        reason = None
+    elif backend is not None:
+        raise refusal(backend, reason)
+    out, lse = exact(problem)
+    if not torch.compiler.is_compiling() and is_recording():
+        note(call_of(problem, module, "torch", None, reason))
+    return out.to(problem.out_dtype), out.new_empty(0) if lse is None else lse.float()
+
+
+def shaped(result: Tensors, leading: Shape, return_lse: bool) -> Any:
+    """Gives the results back the caller's leading axes."""
+    out, lse = result
+    if len(leading) != 2:
+        out = out.reshape(*leading, *out.shape[2:])
+    return (out, lse.reshape(out.shape[:-1])) if return_lse else out

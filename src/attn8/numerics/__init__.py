@@ -1,0 +1,1 @@
+"""Attention and quantization in plain PyTorch."""
