@@ -5,14 +5,6 @@
 namespace attn8 {
 namespace {
 
-// Keeps each product next to its addition. Left alone, GCC gathers the products of a whole step
-// and spills accumulators to make room for them.
-template <class Vector>
-inline Vector pinned(Vector x) {
-  asm volatile("" : "+x"(x));
-  return x;
-}
-
 // AVX2 has no byte dot product. Pairs of products are summed in wrapping 16-bit lanes instead, two
 // to a word, which is exact whenever the final sums fit.
 struct Avx2Int8 : Int8 {
@@ -29,8 +21,8 @@ struct Avx2Int8 : Int8 {
   static constexpr float kMaxValueNorm = 178;
 
   static Sums dot(Sums sums, Ints unsigned_codes, Ints signed_codes) {
-    return pinned(sums +
-                  Sums(_mm256_maddubs_epi16(__m256i(unsigned_codes), __m256i(signed_codes))));
+    return sums +
+                  Sums(_mm256_maddubs_epi16(__m256i(unsigned_codes), __m256i(signed_codes)));
   }
   static Floats total(Sums sums) {
     return to_floats(Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))));
@@ -39,7 +31,7 @@ struct Avx2Int8 : Int8 {
 
 struct Avx2Int16 : Int16 {
   static Sums dot(Sums sums, Ints a, Ints b) {
-    return pinned(sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+    return sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
   }
 };
 

@@ -8,37 +8,40 @@
 namespace attn8 {
 namespace {
 
-// For each row, calls finish(row, vector, sum over w of across[w][vector] . down[w][row]).
+// Small register tiles need unrolling to hide the loop's own instructions.
+constexpr int kStepsPerLoop = Codec::kTileRows < 8 ? 4 : 1;
+
+// The rows are a parameter pack because GCC keeps an array that a loop indexes in memory, even
+// once it has unrolled that loop.
+template <class C, class Start, class Finish, int... kRow>
+[[gnu::always_inline]] inline void multiply_tile(const int32_t* across, const int32_t* end,
+                                                 const int32_t* down, int64_t down_stride, int first,
+                                                 Start start, Finish finish,
+                                                 std::integer_sequence<int, kRow...>) {
+  using Sums = typename C::Sums;
+  Sums left[] = {Sums(start(first + kRow))...}, right[] = {left[kRow]...};
+  down += first;
+#pragma GCC unroll kStepsPerLoop
+  do {
+    const Ints left_words = load(across), right_words = load(across + kLanes);
+    Ints word;
+    ((word = splat(down[kRow]), left[kRow] = C::dot(left[kRow], left_words, word),
+      right[kRow] = C::dot(right[kRow], right_words, word)),
+     ...);
+    across += kStrip;
+    down += down_stride;
+  } while (across != end);
+  ((finish(first + kRow, 0, C::total(left[kRow])), finish(first + kRow, 1, C::total(right[kRow]))), ...);
+}
+
+// For each row, calls finish(row, v, start(row) + sum over w of across[w][v] . down[w][row]).
 template <class C, class Start, class Finish>
 [[gnu::always_inline]] inline void multiply(const int32_t* across, const int32_t* down,
                                             int64_t down_stride, int rows, int words, Start start,
                                             Finish finish) {
   for (int first = 0; first < rows; first += C::kTileRows) {
-    typename C::Sums sums[C::kTileRows][kStripVectors];
-#pragma GCC unroll 8
-    for (int r = 0; r < C::kTileRows; ++r) {
-      sums[r][0] = sums[r][1] = typename C::Sums(start(first + r));
-    }
-    const int32_t* lanes = across;
-    const int32_t* column = down + first;
-    const int32_t* const end = across + words * kStrip;
-#pragma GCC unroll 2
-    do {
-      const Ints left = load(lanes), right = load(lanes + kLanes);
-#pragma GCC unroll 8
-      for (int r = 0; r < C::kTileRows; ++r) {
-        const Ints word = splat(column[r]);
-        sums[r][0] = C::dot(sums[r][0], left, word);
-        sums[r][1] = C::dot(sums[r][1], right, word);
-      }
-      lanes += kStrip;
-      column += down_stride;
-    } while (lanes != end);
-#pragma GCC unroll 8
-    for (int r = 0; r < C::kTileRows; ++r) {
-      finish(first + r, 0, C::total(sums[r][0]));
-      finish(first + r, 1, C::total(sums[r][1]));
-    }
+    multiply_tile<C>(across, across + words * kStrip, down, down_stride, first, start, finish,
+                     std::make_integer_sequence<int, C::kTileRows>{});
   }
 }
 
