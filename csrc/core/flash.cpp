@@ -3,7 +3,7 @@
 #include <bit>
 #include <cfloat>
 #include <cmath>
-#include <optional>
+#include <vector>
 
 #include "core/float_mode.h"
 
@@ -24,10 +24,11 @@ class StripAttention {
         tiles_(visibility_.tiles(strip_.queries)),
         scratch_(scratch),
         rows_(scratch.rows[slot]) {
-    rows_ = {};
     rows_.width = problem_.value_width();
     rows_.sums = scratch.sums.data() + slot * scratch.sums_per_strip;
     std::fill_n(rows_.level, kMaxStrip, -FLT_MAX);
+    std::fill_n(rows_.centred_mass, kMaxStrip, 0.0f);
+    std::fill_n(rows_.plain_mass, kMaxStrip, 0.0f);
     std::fill_n(rows_.sums, scratch.sums_per_strip, 0.0f);
   }
 
@@ -90,6 +91,7 @@ class StripAttention {
 
   double log_sum_of_keys(int row, float mass) const {
     if (mass == 0) return -INFINITY;
+    if (!std::isfinite(mass)) return NAN;
     // The soft cap has already put back what centring the keys took out.
     const double centring = problem_.softcap != 0 ? 0 : head_.query_terms(strip_)[row] * M_LN2;
     return rows_.level[row] + centring + std::log(mass / head_.value_kernel().top_weight);
@@ -118,18 +120,21 @@ void StripAttention::write(const Outputs& outputs) const {
   const Matrix sink = problem_.sinks.matrix(0, query_head);
   const int count = static_cast<int>(strip_.queries.size());
 
-  float sum_factor[kMaxStrip], centre_factor[kMaxStrip];
-  for (int i = 0; i < count; ++i) {
-    const float mass = rows_.centred_mass[i] + rows_.plain_mass[i];
-    float share = 1;
-    if (lse || sink) {
-      const double of_keys = log_sum_of_keys(i, mass);
-      const double total = sink ? log_add(of_keys, *sink.floats(0)) : of_keys;
-      if (sink) share = static_cast<float>(std::exp(of_keys - total));
-      if (lse) *lse.floats(i) = static_cast<float>(total);
-    }
-    sum_factor[i] = mass == 0 ? 0 : share / mass;
+  float mass[kMaxStrip], sum_factor[kMaxStrip], centre_factor[kMaxStrip];
+  for (int i = 0; i < kMaxStrip; ++i) {
+    mass[i] = rows_.centred_mass[i] + rows_.plain_mass[i];
+    // A row that saw no key has sums of zero, and keeps them.
+    sum_factor[i] = 1 / (mass[i] + (mass[i] == 0));
     centre_factor[i] = rows_.centred_mass[i] * sum_factor[i];
+  }
+  for (int i = 0; i < count && (lse || sink); ++i) {
+    const double of_keys = log_sum_of_keys(i, mass[i]);
+    const double total = sink ? log_add(of_keys, *sink.floats(0)) : of_keys;
+    if (lse) *lse.floats(i) = static_cast<float>(total);
+    if (!sink || mass[i] == 0) continue;
+    const float share = static_cast<float>(std::exp(of_keys - total));
+    sum_factor[i] *= share;
+    centre_factor[i] *= share;
   }
   const ValueScaling& scaling = head_.value_scaling();
   kernel_.write_output(rows_,
@@ -141,21 +146,21 @@ void StripAttention::write(const Outputs& outputs) const {
 }  // namespace
 
 void attend(const Head& head, Range strips, const Outputs& outputs, Scratch& scratch) {
-  std::optional<StripAttention> slots[kStripsPerJob];
-  const std::span active(slots, strips.size());
+  std::vector<StripAttention> active;
+  active.reserve(strips.size());
   Range tiles{kUnbounded, 0};
   for (int slot = 0; slot < strips.size(); ++slot) {
-    const Range own = slots[slot].emplace(head, strips.begin + slot, slot, scratch).tiles();
+    const Range own = active.emplace_back(head, strips.begin + slot, slot, scratch).tiles();
     if (own.size() > 0) tiles = {std::min(tiles.begin, own.begin), std::max(tiles.end, own.end)};
   }
   {
     const FloatMode mode(Subnormals::kFlush);
     for (int64_t first = tiles.begin; first < tiles.end; first += kTilesPerSweep) {
-      for (auto& strip : active) strip->visit({first, first + kTilesPerSweep}, false);
+      for (auto& strip : active) strip.visit({first, first + kTilesPerSweep}, false);
     }
-    for (auto& strip : active) strip->visit_faint_tiles_if_they_count();
+    for (auto& strip : active) strip.visit_faint_tiles_if_they_count();
   }
-  for (const auto& strip : active) strip->write(outputs);
+  for (const auto& strip : active) strip.write(outputs);
 }
 
 }  // namespace attn8

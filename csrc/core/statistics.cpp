@@ -37,9 +37,10 @@ int choose_sample(std::span<const KeyBits> tokens, int64_t* chosen) {
   int64_t total = 0;
   for (KeyBits bits : tokens) total += std::popcount(bits);
   const int count = static_cast<int>(std::min<int64_t>(kSample, total));
+  const int64_t span = std::max<int64_t>(kSample, total);
   int64_t tile = 0, before = 0;
   for (int i = 0; i < count; ++i) {
-    const int64_t begin = total * i / count, end = total * (i + 1) / count;
+    const int64_t begin = span * i / kSample, end = span * (i + 1) / kSample;
     const int64_t rank = begin + ((end - begin) * (i * 633 % 1024) >> 10);
     while (before + std::popcount(tokens[tile]) <= rank) before += std::popcount(tokens[tile++]);
     chosen[i] = tile * kTile + nth_set_bit(tokens[tile], rank - before);
@@ -47,9 +48,16 @@ int choose_sample(std::span<const KeyBits> tokens, int64_t* chosen) {
   return count;
 }
 
-float median(float* items, int count) {
-  std::nth_element(items, items + (count - 1) / 2, items + count);
-  return items[(count - 1) / 2];
+// Of positive floats, to within a fifth: bisects their leading bits, without a branch to
+// mispredict.
+float median(const float* items, int count) {
+  int32_t bound = 0;
+  for (int32_t bit = 1 << 30; bit >= 1 << 21; bit >>= 1) {
+    int below = 0;
+    for (int i = 0; i < count; ++i) below += std::bit_cast<int32_t>(items[i]) < (bound | bit);
+    bound |= 2 * below < count ? bit : 0;
+  }
+  return std::bit_cast<float>(bound | 1 << 20);
 }
 
 float largest_magnitude(const std::vector<float>& items) {

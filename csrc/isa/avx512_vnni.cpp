@@ -5,18 +5,15 @@
 namespace attn8 {
 namespace {
 
-// Written as assembly because GCC 12 copies the accumulator around each of the intrinsics.
 struct VnniInt8 : Int8 {
   static Sums dot(Sums sums, Ints unsigned_codes, Ints signed_codes) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_codes), "v"(signed_codes));
-    return sums;
+    return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(unsigned_codes), __m512i(signed_codes)));
   }
 };
 
 struct VnniInt16 : Int16 {
   static Sums dot(Sums sums, Ints a, Ints b) {
-    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-    return sums;
+    return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
   }
 };
 

@@ -67,8 +67,9 @@ inline void round_columns_to_fp8(Floats* columns, int width) {
 }
 
 // Fills `columns` with the tokens from `offset` on, and returns those left uncentred.
-inline KeyBits condition_tokens(const Tokens& tokens, int offset, const Projections& projections,
-                                float* rows, Floats* columns) {
+[[gnu::noinline]] inline KeyBits condition_tokens(const Tokens& tokens, int offset,
+                                                  const Projections& projections, float* rows,
+                                                  Floats* columns) {
   const int width = tokens.rows->width, stride = round_up(width, kRowAlign);
   const float* const centre = tokens.conditioning.centre;
   const float* const gain = tokens.conditioning.gain;
@@ -82,6 +83,7 @@ inline KeyBits condition_tokens(const Tokens& tokens, int offset, const Projecti
   });
   const Ints centred = squared_norm >= tokens.conditioning.too_small;
   const Floats centring = centred ? splat(1.0f) : Floats{};
+#pragma GCC unroll 4
   for (int c = 0; c < width; ++c) columns[c] = (columns[c] - centring * centre[c]) * gain[c];
 
   for (int p = 0; p < projections.count; ++p) {

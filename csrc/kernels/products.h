@@ -15,8 +15,8 @@ constexpr int kStepsPerLoop = Codec::kTileRows < 8 ? 4 : 1;
 // once it has unrolled that loop.
 template <class C, class Start, class Finish, int... kRow>
 [[gnu::always_inline]] inline void multiply_tile(const int32_t* across, const int32_t* end,
-                                                 const int32_t* down, int64_t down_stride, int first,
-                                                 Start start, Finish finish,
+                                                 const int32_t* down, int64_t down_stride,
+                                                 int first, Start start, Finish finish,
                                                  std::integer_sequence<int, kRow...>) {
   using Sums = typename C::Sums;
   Sums left[] = {Sums(start(first + kRow))...}, right[] = {left[kRow]...};
@@ -31,7 +31,8 @@ template <class C, class Start, class Finish, int... kRow>
     across += kStrip;
     down += down_stride;
   } while (across != end);
-  ((finish(first + kRow, 0, C::total(left[kRow])), finish(first + kRow, 1, C::total(right[kRow]))), ...);
+  ((finish(first + kRow, 0, C::total(left[kRow])), finish(first + kRow, 1, C::total(right[kRow]))),
+   ...);
 }
 
 // For each row, calls finish(row, v, start(row) + sum over w of across[w][v] . down[w][row]).

@@ -32,13 +32,10 @@ inline Floats decode(const char* from) {
   }
 }
 
+// The channels from c on, one by one, and the padding.
 template <Dtype kDtype>
-void decode_row(const char* from, int64_t stride, int width, float* out) {
+[[gnu::noinline]] void gather_row(const char* from, int64_t stride, int c, int width, float* out) {
   constexpr int kSize = size_of(kDtype);
-  int c = 0;
-  if (stride == kSize) {
-    for (; c + kLanes <= width; c += kLanes) store(out + c, decode<kDtype>(from + c * kSize));
-  }
   for (; c < width; c += kLanes) {
     char gathered[kLanes * kSize] = {};
     for (int i = 0; i < std::min(kLanes, width - c); ++i) {
@@ -49,8 +46,20 @@ void decode_row(const char* from, int64_t stride, int width, float* out) {
   for (; c % kRowAlign; c += kLanes) store(out + c, Floats{});
 }
 
+template <Dtype kDtype>
+[[gnu::always_inline]] inline void decode_row(const char* from, int64_t stride, int width,
+                                              float* out) {
+  constexpr int kSize = size_of(kDtype);
+  int c = 0;
+  if (stride == kSize) {
+    for (; c + kLanes <= width; c += kLanes) store(out + c, decode<kDtype>(from + c * kSize));
+  }
+  if (c != round_up(width, kRowAlign)) gather_row<kDtype>(from, stride, c, width, out);
+}
+
 // Writes `width` floats, then zeros up to a multiple of kRowAlign.
-inline void decode_row(const Matrix& matrix, int64_t row, int width, float* out) {
+[[gnu::always_inline]] inline void decode_row(const Matrix& matrix, int64_t row, int width,
+                                              float* out) {
   const char* const from = matrix.at(row);
   const int64_t stride = matrix.column_stride;
   switch (matrix.dtype) {
@@ -101,7 +110,7 @@ inline void rotate_row(const Rows& rows, int64_t token, float* x) {
   }
 }
 
-inline void read_row(const Rows& rows, int64_t token, float* out) {
+[[gnu::always_inline]] inline void read_row(const Rows& rows, int64_t token, float* out) {
   decode_row(rows.stored, token, rows.width, out);
   if (rows.descale) descale_row(rows, token, out);
   if (rows.cos) rotate_row(rows, token, out);
@@ -117,7 +126,7 @@ inline void prefetch_row(const Matrix& matrix, int64_t row, int width) {
 
 // Reads kLanes tokens, from `offset` within the block, as padded rows. Absent ones are zeros.
 inline void read_tokens(const Tokens& tokens, int offset, float* out) {
-  const Rows& rows = *tokens.rows;
+  const Rows rows = *tokens.rows;
   const int stride = round_up(rows.width, kRowAlign);
   for (int i = offset; i < offset + kLanes; ++i, out += stride) {
     if (tokens.present >> i & 1) {

@@ -74,7 +74,8 @@ template <int kBlock>
 }
 
 // Transposes a square of kLanes by kLanes floats.
-inline void transpose(const float* from, int from_stride, float* to, int to_stride) {
+[[gnu::always_inline]] inline void transpose(const float* from, int from_stride, float* to,
+                                             int to_stride) {
   Floats rows[kLanes];
 #pragma GCC unroll 4
   for (int i = 0; i < kLanes; i += 4) {

@@ -1,10 +1,33 @@
 """8-bit attention for PyTorch."""
 
+from attn8 import compat
 from attn8.dispatch.attention import attention
+from attn8.dispatch.prepare import Prepared, prepare
 from attn8.dispatch.record import record
+from attn8.dispatch.varlen import attention_varlen
+from attn8.integrations.apply import apply, remove
+from attn8.integrations.calibrate import calibrate
+from attn8.integrations.intercept import enabled
+from attn8.integrations.plan import Plan
+from attn8.numerics.quantize import quantize
 from attn8.spec.quantized import Quantized
 from attn8.spec.rope import Rope
 
 __version__ = "0.1.0"
 
-__all__ = ["Quantized", "Rope", "attention", "record"]
+__all__ = [
+    "Plan",
+    "Prepared",
+    "Quantized",
+    "Rope",
+    "apply",
+    "attention",
+    "attention_varlen",
+    "calibrate",
+    "compat",
+    "enabled",
+    "prepare",
+    "quantize",
+    "record",
+    "remove",
+]

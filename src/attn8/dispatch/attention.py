@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from attn8.backends.protocol import Tensors
-from attn8.dispatch.op import run_op
-from attn8.dispatch.record import call_of, is_recording, note
+from attn8.dispatch import op
+from attn8.dispatch.record import ModuleName, call_of, is_recording, note
 from attn8.dispatch.select import refusal, training_reason
+from attn8.dispatch.shortcut import short_call
 from attn8.numerics.exact import exact
 from attn8.spec.describe import Input, Shape, describe
-from attn8.spec.options import check_method
+from attn8.spec.options import PRECISIONS, check_method
 from attn8.spec.problem import Problem
 from attn8.spec.rope import Rope
 
@@ -54,6 +55,11 @@ def attention(
     Returns:
         The output, or (output, lse).
     """
+    plain = window is softcap is sinks is rope is out_dtype is backend is None
+    if plain and return_lse is False and causal_align == "top_left" and precision in PRECISIONS:
+        out = short_call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        if out is not None:
+            return out
     problem, leading = describe(
         query, key, value,
         attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale,
@@ -63,18 +69,18 @@ def attention(
     return shaped(solve(problem, backend), leading, return_lse)
 
 
-def solve(problem: Problem, backend: str | None, module: str | None = None) -> Tensors:
+def solve(problem: Problem, backend: str | None, module: ModuleName | None = None) -> Tensors:
     check_method(problem.precision, backend)
     reason = training_reason(problem)
     if reason is None:
-        return run_op(problem, backend, module)
+        return op.run(problem, backend, module)
     if problem.precision == "exact":
         reason = None
     elif backend is not None:
         raise refusal(backend, reason)
     out, lse = exact(problem)
     if not torch.compiler.is_compiling() and is_recording():
-        note(call_of(problem, module, "torch", None, reason))
+        note(call_of(problem, None if module is None else module.text, "torch", None, reason))
     return out.to(problem.out_dtype), out.new_empty(0) if lse is None else lse.float()
 
 

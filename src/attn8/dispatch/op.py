@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from attn8.backends.protocol import Tensors
-from attn8.dispatch.record import is_recording, note
+from attn8.dispatch.record import ModuleName, is_recording, note
 from attn8.dispatch.select import choose
 from attn8.spec.problem import Operand, Problem
 
@@ -13,7 +13,7 @@ _library = torch.library.Library("attn8", "DEF")  # type: ignore[no-untyped-call
 _library.define(  # type: ignore[no-untyped-call]
     "attention(Tensor query, Tensor key, Tensor value, "
     "Tensor? query_descale, Tensor? key_descale, Tensor? value_descale, "
-    "SymInt[] blocks, SymInt[] zero_points, str? backend, str? module, "
+    "SymInt[] blocks, SymInt[] zero_points, str? backend, Tensor? module, "
     "ScalarType out_dtype, str precision, float? scale, Tensor? mask, "
     "SymInt? left, SymInt? right, bool bottom_right, float? softcap, Tensor? sinks, "
     "Tensor? cos, Tensor? sin, bool interleaved, Tensor? query_offsets, Tensor? key_offsets, "
@@ -22,7 +22,26 @@ _library.define(  # type: ignore[no-untyped-call]
 )
 
 
-def run_op(problem: Problem, backend: str | None, module: str | None) -> Tensors:
+def is_traced() -> bool:
+    """Whether something other than a kernel is to receive torch's operators."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
+
+
+def run(problem: Problem, backend: str | None, module: ModuleName | None) -> Tensors:
+    tensors = [problem.mask, *(operand.data for operand in problem.operands)]
+    if is_traced() or any(x is not None and type(x) is not torch.Tensor for x in tensors):
+        # A CPU tensor among a GPU graph's inputs would keep it from being captured.
+        encoded = module.encoded if module is not None and problem.device.type == "cpu" else None
+        return _through_op(problem, backend, encoded)
+    return _run_chosen(problem, backend, None if module is None else module.text)
+
+
+def _through_op(problem: Problem, backend: str | None, module: torch.Tensor | None) -> Tensors:
     query, key, value = problem.operands
     return torch.ops.attn8.attention.default(  # type: ignore[no-any-return]
         query.data, key.data, value.data,
@@ -37,7 +56,7 @@ def run_op(problem: Problem, backend: str | None, module: str | None) -> Tensors
     )  # fmt: skip
 
 
-def _unpack(arguments: tuple[Any, ...]) -> tuple[Problem, str | None, str | None]:
+def _unpack(arguments: tuple[Any, ...]) -> tuple[Problem, str | None, torch.Tensor | None]:
     data, descales, (blocks, zero_points, backend, module) = (
         arguments[:3],
         arguments[3:6],
@@ -50,6 +69,15 @@ def _unpack(arguments: tuple[Any, ...]) -> tuple[Problem, str | None, str | None
 
 def _attention(*arguments: Any) -> Tensors:
     problem, backend, module = _unpack(arguments)
+    name = (
+        bytes(module.tolist()).rstrip(b"\0").decode()
+        if module is not None and is_recording()
+        else None
+    )
+    return _run_chosen(problem, backend, name)
+
+
+def _run_chosen(problem: Problem, backend: str | None, module: str | None) -> Tensors:
     choice = choose(problem, backend)
     result = choice.run(problem)
     if is_recording():

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 
+import torch
+
 from attn8.spec.problem import Problem
 
 
@@ -23,14 +25,30 @@ class Call:
     module: str | None
 
 
+class ModuleName:
+    """The module that makes a call.
+
+    A compiled graph takes the name as a tensor: a string would have each of a model's repeated
+    blocks compiled anew.
+    """
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        padded = text.encode().ljust(256, b"\0")  # One shape for all, or that would be guarded.
+        self.encoded = torch.tensor(list(padded), dtype=torch.uint8, device="cpu")
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return ModuleName, (self.text,)
+
+
 class Calls(list[Call]):
     """A list of calls that prints as a table."""
 
     def __str__(self) -> str:
         rows = [("layer", "shape (B,H,L,S,D)", "backend", "precision", "calls", "fallback")]
         for call, repeats in groupby(self):
-            batch, heads, queries, width = call.query_shape
-            shape = f"{batch},{heads},{queries},{call.key_shape[2]},{width}"
+            sizes = (*call.query_shape[:3], *call.key_shape[2:])
+            shape = ",".join(map(str, sizes)) or "-"
             backend = f"{call.backend} ({call.kernel})" if call.kernel else call.backend
             count = str(len(list(repeats)))
             rows.append(

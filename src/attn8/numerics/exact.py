@@ -1,21 +1,16 @@
 """Float attention with every option honoured, through torch's SDPA where that can be trusted."""
 
-import math
 from collections.abc import Callable
 
 import torch
 
 from attn8.numerics.inputs import float_inputs, sequences
+from attn8.numerics.sdpa import nan_may_be_misplaced, sdpa
 from attn8.spec.problem import Problem
 
 Result = tuple[torch.Tensor, torch.Tensor | None]
 
 _SCORES_PER_CHUNK = 2**22
-# torch's CPU kernel turns a row of NaN scores into zeros when it has fewer keys than a vector holds.
-_WIDEST_VECTOR = 16
-
-# The aten op, because attn8's own interception watches for the function in torch.nn.functional.
-_sdpa = torch.ops.aten.scaled_dot_product_attention.default
 
 
 def exact(problem: Problem, *, may_read_values: bool = False) -> Result:
@@ -30,7 +25,7 @@ def exact(problem: Problem, *, may_read_values: bool = False) -> Result:
     if sdpa_can_run(problem):
         query, key, value = float_inputs(problem, dtype)
         out = _through_sdpa(problem, query, key, value)
-        if not (may_read_values and _nan_may_be_misplaced(problem, query, key, out)):
+        if not (may_read_values and nan_may_be_misplaced(query, key, out, hides_keys(problem))):
             return out, None
     query, key, value = float_inputs(problem, torch.promote_types(dtype, torch.float32))
     if not hides_keys(problem):
@@ -78,10 +73,7 @@ def _through_sdpa(
     def attend(rows: torch.Tensor, mask: torch.Tensor | None, causal: bool = False) -> torch.Tensor:
         if mask is not None and mask.dtype not in (torch.bool, rows.dtype):
             mask = mask.to(torch.promote_types(rows.dtype, torch.float32))
-        return _sdpa(  # type: ignore[no-any-return]
-            rows, key, value, mask, problem.dropout_p, causal,
-            scale=scale, enable_gqa=bool(problem.group > 1),
-        )  # fmt: skip
+        return sdpa(rows, key, value, mask, problem.dropout_p, causal, scale)
 
     if problem.left is None:
         if problem.right is None or problem.diagonal + problem.right >= problem.keys - 1:
@@ -90,18 +82,6 @@ def _through_sdpa(
             return attend(query, None, causal=True)
     parts = [attend(query[:, :, rows], mask_of(problem, rows)) for rows in query_chunks(problem)]
     return torch.cat(parts, 2) if len(parts) > 1 else parts[0]
-
-
-def _nan_may_be_misplaced(
-    problem: Problem, query: torch.Tensor, key: torch.Tensor, out: torch.Tensor
-) -> bool:
-    """Whether SDPA may have swallowed a visible NaN, or let a hidden one through."""
-    if not out.is_cpu:
-        return False
-    suspects = [out] if hides_keys(problem) else []
-    if problem.keys < _WIDEST_VECTOR:
-        suspects += [query, key]
-    return not all(math.isfinite(x.sum(dtype=torch.float32).item()) for x in suspects)
 
 
 def query_chunks(problem: Problem) -> list[slice]:

@@ -140,7 +140,7 @@ def _heads(query: int, key: int, value: int, enable_gqa: bool) -> tuple[int, int
     if query == 1 and not enable_gqa:
         heads = value if key == 1 else key
     for name, count in (("key", key), ("value", value)):
-        if count == heads or count == 1:  # noqa: PLR1714 (sizes may be symbolic)
+        if count == heads or count == 1:
             continue
         if count == 0 or heads % count != 0:
             raise ValueError(
@@ -152,7 +152,7 @@ def _heads(query: int, key: int, value: int, enable_gqa: bool) -> tuple[int, int
                 f"query has {heads} heads and {name} has {count}; "
                 "pass enable_gqa=True to share keys between heads"
             )
-    if key == value or value == 1:  # noqa: PLR1714
+    if key == value or value == 1:
         return heads, key
     return heads, value if key == 1 else heads
 
@@ -184,7 +184,7 @@ def _mask(mask: torch.Tensor, leading: Shape, problem: Problem) -> torch.Tensor:
         )
     scores, given = (*leading, problem.queries, problem.keys), tuple(mask.shape)
     if len(given) > len(scores) or any(
-        size != 1 and size != full  # noqa: PLR1714
+        size != 1 and size != full
         for size, full in zip(given[::-1], scores[::-1], strict=False)
     ):
         raise ValueError(f"attn_mask has shape {given}, which does not broadcast to {scores}")
@@ -218,7 +218,7 @@ def _set_rope(rope: Any, problem: Problem) -> None:
     batch, _, queries, head_size = problem.query.data.shape
     if width > head_size:
         raise ValueError(f"the rotary width {width} must be at most the head size {head_size}")
-    if tables != 1 and tables != batch:  # noqa: PLR1714
+    if tables != 1 and tables != batch:
         raise ValueError(f"rope has tables for {tables} batch items; expected 1 or {batch}")
     if positions < queries or positions < problem.keys:
         raise ValueError(

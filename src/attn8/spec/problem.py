@@ -120,7 +120,7 @@ class Outputs:
 
     @property
     def strides(self) -> tuple[int, int, int, int]:
-        heads, queries, width = (torch.sym_max(1, size) for size in self.shape[1:])
+        heads, queries, width = self.shape[1] or 1, self.shape[2] or 1, self.shape[3] or 1
         if self.token_major:
             return queries * heads * width, width, heads * width, 1
         return heads * queries * width, queries * width, width, 1

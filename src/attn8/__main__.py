@@ -1,0 +1,3 @@
+from attn8.cli import main
+
+main()

@@ -1,0 +1,27 @@
+"""The attn8 command."""
+
+import sys
+
+import typer
+
+from attn8.cli import demo, info
+
+app = typer.Typer(
+    help="8-bit attention for PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo.demo)
+app.command()(info.info)
+
+
+def main() -> None:
+    try:
+        app(prog_name="attn8")
+    except (ValueError, OSError, MemoryError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except ModuleNotFoundError as error:
+        print(f"error: {error.name} is missing; install attn8 with its eval extra", file=sys.stderr)
+        sys.exit(2)

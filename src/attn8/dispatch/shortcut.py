@@ -1,0 +1,69 @@
+"""Sends the plainest short calls straight to SDPA.
+
+A decoding step takes less time than describing and dispatching it would. Whatever is in any way
+unusual, errors included, is left to the full path, which gives the same result.
+"""
+
+from typing import Any
+
+import torch
+
+from attn8.backends.cpu.profit import FEWEST_QUERIES
+from attn8.dispatch.op import is_traced
+from attn8.dispatch.record import is_recording
+from attn8.numerics.sdpa import nan_may_be_misplaced, sdpa
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def short_call(
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    dropout_p: Any,
+    is_causal: Any,
+    scale: Any,
+    enable_gqa: Any,
+) -> torch.Tensor | None:
+    if is_traced() or not type(query) is type(key) is type(value) is torch.Tensor:
+        return None
+    if query.is_nested or key.is_nested or value.is_nested or not query.is_cpu:
+        return None
+    shape, key_shape = query.shape, key.shape
+    if not (len(shape) == len(key_shape) == 4 and 0 < shape[2] < FEWEST_QUERIES):
+        return None
+    if not (
+        key_shape == value.shape
+        and shape[0] == key_shape[0]
+        and shape[3] == key_shape[3]
+        and 0 not in key_shape
+        and shape[1] % key_shape[1] == 0
+        and (enable_gqa is True or (enable_gqa is False and shape[1] == key_shape[1]))
+        and query.dtype in _DTYPES
+        and query.dtype == key.dtype == value.dtype
+        and (scale is None or (type(scale) is float and 1e-30 < scale < 1e30))
+        and type(dropout_p) is float
+        and dropout_p == 0
+        and type(is_causal) is bool
+        and (mask is None or (not is_causal and _is_plain_mask(mask, query, key_shape[2])))
+        and query.layout == key.layout == value.layout == torch.strided
+        and key.is_cpu
+        and value.is_cpu
+        and not (is_recording() or torch.is_autocast_enabled("cpu"))
+    ):
+        return None
+    out = sdpa(query, key, value, mask, 0.0, is_causal, scale)
+    return None if nan_may_be_misplaced(query, key, out, is_causal or mask is not None) else out
+
+
+def _is_plain_mask(mask: Any, query: torch.Tensor, keys: int) -> bool:
+    if type(mask) is not torch.Tensor or mask.layout != torch.strided or mask.is_nested:
+        return False
+    batch, heads, queries, _ = query.shape
+    return (
+        mask.is_cpu
+        and mask.dtype in (torch.bool, query.dtype)
+        and mask.shape[1:] in ((1, queries, keys), (heads, queries, keys), (1, 1, keys))
+        and mask.shape[0] in (1, batch)
+    )

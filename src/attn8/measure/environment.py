@@ -1,0 +1,49 @@
+"""What this installation and machine are."""
+
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from attn8.backends.cpu import _native, machine
+
+_PACKAGES = ("attn8", "torch", "triton", "transformers", "diffusers", "onnxruntime", "openvino")
+
+
+def describe_environment() -> dict[str, Any]:
+    return {
+        "format": "attn8-info",
+        "version": 1,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "packages": {name: _version(name) for name in _PACKAGES},
+        "extension": _native.__file__,
+        "cpu": {
+            "name": _cpu_name(),
+            "cores": os.cpu_count(),
+            "threads": machine.threads(),
+            "built": list(machine.built()),
+            "runnable": list(machine.runnable()),
+            "selected": machine.selected(),
+            "torch_capability": torch.backends.cpu.get_cpu_capability(),
+        },
+        "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _cpu_name() -> str:
+    listing = Path("/proc/cpuinfo")
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,51 @@
+"""torch's own attention, and where it cannot be trusted."""
+
+import math
+
+import torch
+
+# torch's CPU kernel turns a row of NaN scores into zeros when it has fewer keys than a vector holds.
+_WIDEST_VECTOR = 16
+
+# The aten op, because attn8's own interception watches for the function in torch.nn.functional.
+_aten_sdpa = torch.ops.aten.scaled_dot_product_attention.default
+
+
+def sdpa(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float | None,
+) -> torch.Tensor:
+    """For tensors of four axes, whose key heads divide their query heads."""
+    batch, heads, queries, width = query.shape
+    key_heads = key.shape[1]
+    out: torch.Tensor
+    if heads == key_heads:
+        out = _aten_sdpa(query, key, value, mask, dropout_p, causal, scale=scale)
+    elif queries == 1 and query.is_cpu and not causal and (mask is None or mask.shape[1] == 1):
+        # As rows of one head, a group's queries read K and V once instead of once each.
+        rows = query.reshape(batch, key_heads, heads // key_heads, width)
+        out = _aten_sdpa(rows, key, value, mask, dropout_p, scale=scale)
+        out = out.reshape(batch, heads, 1, value.shape[3])
+    else:
+        out = _aten_sdpa(query, key, value, mask, dropout_p, causal, scale=scale, enable_gqa=True)
+    return out
+
+
+def nan_may_be_misplaced(
+    query: torch.Tensor, key: torch.Tensor, out: torch.Tensor, hides_keys: bool
+) -> bool:
+    """Whether SDPA may have swallowed a visible NaN, or let a hidden one through. CPU only."""
+    if not out.is_cpu:
+        return False
+    if hides_keys and not _sum_is_finite(out):
+        return True
+    return key.shape[2] < _WIDEST_VECTOR and not (_sum_is_finite(query) and _sum_is_finite(key))
+
+
+def _sum_is_finite(x: torch.Tensor) -> bool:
+    return math.isfinite(x.sum(dtype=torch.float32).item())

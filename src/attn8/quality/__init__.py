@@ -1,0 +1,1 @@
+"""What low precision does to the output of real models."""
