@@ -184,8 +184,7 @@ def _mask(mask: torch.Tensor, leading: Shape, problem: Problem) -> torch.Tensor:
         )
     scores, given = (*leading, problem.queries, problem.keys), tuple(mask.shape)
     if len(given) > len(scores) or any(
-        size != 1 and size != full
-        for size, full in zip(given[::-1], scores[::-1], strict=False)
+        size != 1 and size != full for size, full in zip(given[::-1], scores[::-1], strict=False)
     ):
         raise ValueError(f"attn_mask has shape {given}, which does not broadcast to {scores}")
     if mask.ndim == 4 and len(leading) == 2:

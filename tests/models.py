@@ -1,0 +1,77 @@
+"""Small models, and the check that attn8 runs inside one without changing its output."""
+
+import torch
+from torch import nn
+
+import attn8
+from attn8.numerics.metrics import relative_error
+
+
+class Attention(nn.Module):
+    def __init__(self, sharpness=1.0):
+        super().__init__()
+        self.project, self.sharpness = nn.Linear(64, 192), sharpness
+
+    def forward(self, x, causal=False):
+        q, k, v = self.project(x).unflatten(-1, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+        out = nn.functional.scaled_dot_product_attention(q * self.sharpness, k, v, is_causal=causal)
+        return x + out.transpose(1, 2).flatten(2)
+
+
+class Stack(nn.Module):
+    def __init__(self, *sharpness):
+        super().__init__()
+        self.layers = nn.ModuleList(map(Attention, sharpness or (1.0, 1.0)))
+
+    def forward(self, x, *, causal: bool = False):
+        for layer in self.layers:
+            x = layer(x, causal)
+        return x
+
+
+@torch.no_grad()
+def check_apply(model, run, bound=0.01):
+    """Returns the calls."""
+    want = run()
+    attn8.apply(model, precision="int16", backend="cpu")
+    with attn8.record() as calls:
+        got = run()
+    assert calls
+    assert {call.backend for call in calls} == {"cpu"}
+    assert relative_error(got, want) <= bound
+    attn8.remove(model)
+    with attn8.record() as after:
+        assert torch.equal(run(), want)
+    assert not after
+    return calls
+
+
+def tiny_flux():
+    from diffusers import FluxTransformer2DModel
+
+    return FluxTransformer2DModel(
+        patch_size=1, in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=16,
+        num_attention_heads=2, joint_attention_dim=32, pooled_projection_dim=32, axes_dims_rope=[4, 4, 8],
+    ).eval()  # fmt: skip
+
+
+def flux_inputs():
+    return {
+        "hidden_states": torch.randn(1, 64, 4),
+        "encoder_hidden_states": torch.randn(1, 16, 32),
+        "pooled_projections": torch.randn(1, 32),
+        "timestep": torch.tensor([0.5]),
+        "img_ids": 9 * torch.rand(64, 3),
+        "txt_ids": torch.zeros(16, 3),
+    }
+
+
+def tiny_causal_lm(kind, **options):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(
+        kind, vocab_size=100, hidden_size=64, intermediate_size=64, num_hidden_layers=2,
+        num_attention_heads=4, num_key_value_heads=2, head_dim=16, initializer_range=0.2,
+        pad_token_id=0, bos_token_id=1, eos_token_id=2, **options,
+    )  # fmt: skip
+    return AutoModelForCausalLM.from_config(config).eval()
