@@ -43,7 +43,8 @@ def test_any_operand_with_every_option(any_engine, operand):
     angles = torch.rand(160, 32)
     any_engine.check(
         *tensors, enable_gqa=True, attn_mask=torch.randn(96, 160), window=(90, 20), softcap=9.0,
-        sinks=torch.randn(4), rope=attn8.Rope(angles.cos(), angles.sin()), causal_align="bottom_right",
+        sinks=torch.randn(4), rope=attn8.Rope(angles.cos(), angles.sin()),
+        causal_align="bottom_right",
     )  # fmt: skip
 
 

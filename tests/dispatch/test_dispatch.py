@@ -118,8 +118,6 @@ def test_enabled_leaves_a_causal_bias_to_torch():
 
 @pytest.mark.parametrize("method", [{"backend": "cpu"}, {}, {"precision": "exact"}])
 def test_one_dynamic_graph_serves_all_lengths(method):
-    graphs = []
-
     def layer(q, k, v, mask):
         out, lse = attn8.attention(
             q,
@@ -135,19 +133,14 @@ def test_one_dynamic_graph_serves_all_lengths(method):
         )
         return out.transpose(1, 2).flatten(2), lse
 
-    def count(graph, example_inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs)
-
     torch.compiler.reset()
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=count)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for queries, keys in ((70, 90), (5, 300), (700, 600)):
         tensors = (*inputs(queries, keys, heads=4, key_heads=2), torch.rand(queries, keys) > 0.1)
-        with attn8.record() as calls:
+        with attn8.record() as calls, torch._dynamo.config.patch(error_on_recompile=True):
             got = compiled(*tensors)
         assert len(calls) == 1
         assert all(map(torch.equal, got, layer(*tensors)))
-    assert len(graphs) == 1
 
 
 def test_inductor_takes_quantized_packed_and_differentiated_calls():

@@ -124,8 +124,13 @@ def test_before_or_after_compile(apply_first):
 def test_repeated_blocks_compile_once():
     torch.compiler.reset()
     model, graphs = attn8.apply(Stack(*[1.0] * 12), backend="cpu"), []
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
     for layer in model.layers:
-        layer.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        layer.compile(fullgraph=True, backend=count)
     assert [name for name, _ in calls_of(model)] == [f"layers.{i}" for i in range(12)]
     assert len(graphs) == 1
 
@@ -158,3 +163,12 @@ def test_transformer_encoder_with_its_fused_path_and_zeroed_padding(nested):
     assert check_apply(model, lambda: model(X))[0].module == "encoder.layers.0.self_attn"
     check_apply(model.encoder, lambda: model(X))
     check_apply(model.encoder.layers[0], lambda: model.encoder.layers[0](X))
+
+
+def test_transformer_encoder_layer_compiled():
+    model = attn8.apply(
+        nn.TransformerEncoderLayer(64, 2, 64, batch_first=True).eval(), backend="cpu"
+    )
+    assert calls_of(torch.compile(model, fullgraph=True, backend="aot_eager")) == [
+        ("self_attn", "auto")
+    ]

@@ -23,7 +23,8 @@ def test_wan():
 def test_unet_with_a_text_mask():
     model = diffusers.UNet2DConditionModel(
         block_out_channels=(32, 32), layers_per_block=1, cross_attention_dim=16,
-        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"), up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
     ).eval()  # fmt: skip
     inputs, mask = (torch.randn(1, 4, 16, 16), 5, torch.randn(1, 9, 16)), torch.arange(9)[None] < 4
     check_apply(model, lambda: model(*inputs, encoder_attention_mask=mask).sample)

@@ -6,6 +6,7 @@ import attn8
 import attn8.integrations.transformers
 from attn8.numerics.metrics import relative_error
 from models import check_apply, tiny_causal_lm
+from oracle import BOUNDS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = torch.randint(3, 100, (2, 70), generator=torch.Generator().manual_seed(0))
@@ -98,7 +99,7 @@ def test_attn_implementation(kind):
     with attn8.record() as calls:
         got = logits(model), model(TOKENS).logits
     assert len(calls) == 4
-    assert max(map(relative_error, got, want)) < 0.01
+    assert max(map(relative_error, got, want)) < BOUNDS["auto"]
 
 
 @torch.no_grad()

@@ -53,7 +53,8 @@ def demo(
     _print_times({"attention": found.attention_seconds, "whole model": found.model_seconds})
     cosines = torch.cosine_similarity(got, want, dim=-1)
     print(
-        f"Embedding cosine: {cosines[0]:.5f} (patches: mean {cosines[1:].mean():.5f}, worst {cosines[1:].min():.5f})"
+        f"Embedding cosine: {cosines[0]:.5f} "
+        f"(patches: mean {cosines[1:].mean():.5f}, worst {cosines[1:].min():.5f})"
     )
     _print_kernels(found.calls)
     dinov2.save_feature_maps(photograph, found.features, out)
@@ -62,10 +63,10 @@ def demo(
 
 def _compare_kernels(reason: str, rounds: int) -> None:
     print(f"No model: {reason}\nComparing kernels on generated tensors instead (6 x 4,096 x 64).")
-    inputs = torch.randn(3, 1, 6, 4096, 64, generator=torch.Generator().manual_seed(0)).unbind()
+    q, k, v = torch.randn(3, 1, 6, 4096, 64, generator=torch.Generator().manual_seed(0)).unbind()
     arms = {
-        "pytorch": partial(torch.nn.functional.scaled_dot_product_attention, *inputs),
-        "attn8": partial(attention, *inputs),
+        "pytorch": partial(torch.nn.functional.scaled_dot_product_attention, q, k, v),
+        "attn8": partial(attention, q, k, v),
     }
     with record() as calls:
         error = relative_error(arms["attn8"](), arms["pytorch"]())

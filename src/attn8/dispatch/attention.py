@@ -55,7 +55,7 @@ def attention(
     Returns:
         The output, or (output, lse).
     """
-    plain = window is softcap is sinks is rope is out_dtype is backend is None
+    plain = all(x is None for x in (window, softcap, sinks, rope, out_dtype, backend))
     if plain and return_lse is False and causal_align == "top_left" and precision in PRECISIONS:
         out = short_call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
         if out is not None:

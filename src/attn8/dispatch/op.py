@@ -9,8 +9,8 @@ from attn8.dispatch.record import ModuleName, is_recording, note
 from attn8.dispatch.select import choose
 from attn8.spec.problem import Operand, Problem
 
-_library = torch.library.Library("attn8", "DEF")  # type: ignore[no-untyped-call]
-_library.define(  # type: ignore[no-untyped-call]
+_library = torch.library.Library("attn8", "DEF")
+_library.define(
     "attention(Tensor query, Tensor key, Tensor value, "
     "Tensor? query_descale, Tensor? key_descale, Tensor? value_descale, "
     "SymInt[] blocks, SymInt[] zero_points, str? backend, Tensor? module, "
@@ -89,5 +89,5 @@ def _fake_attention(*arguments: Any) -> Tensors:
     return _unpack(arguments)[0].outputs.allocate()
 
 
-_library.impl("attention", _attention, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_library.impl("attention", _attention, "CompositeExplicitAutograd")
 torch.library.register_fake("attn8::attention", _fake_attention, lib=_library)

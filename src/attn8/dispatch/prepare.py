@@ -37,7 +37,7 @@ class Prepared:
 
 
 def prepare(query: Input, key: Input, value: Input, *args: Any, **kwargs: Any) -> Prepared:
-    """Takes the arguments of ``attention``, quantizes now, and keeps none of the caller's tensors."""
+    """Takes the arguments of ``attention``, quantizes now, and keeps none of the tensors."""
     arguments = _SIGNATURE.bind(query, key, value, *args, **kwargs).arguments
     backend = arguments.pop("backend", None)
     problem, leading = describe(**arguments)

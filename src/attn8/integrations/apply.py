@@ -17,6 +17,8 @@ from attn8.spec.options import check_method
 Model = TypeVar("Model")
 
 _DENOISERS = ("unet", "transformer", "controlnet", "denoiser")
+# Each wrapper costs a little on every call. A parent's would catch any attention in these.
+_SIMPLE_LAYERS = ("Norm", "Activation", "Conv1D", "LayerScale")
 _TORCH_ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
@@ -104,6 +106,8 @@ def _roots(model: Any) -> dict[str, nn.Module]:
 def _may_call_attention(module: nn.Module) -> bool:
     if isinstance(module, _TORCH_ATTENTION) or "forward" in vars(module):
         return True
+    if not module._modules and type(module).__name__.endswith(_SIMPLE_LAYERS):
+        return False
     return not getattr(type(module).forward, "__module__", "").startswith("torch.nn.")
 
 

@@ -92,8 +92,8 @@ def _observed(model: Any, observer: Callable[[str, Problem], None]) -> Iterator[
     before = [site_of(module) for module in modules]
     try:
         apply(model, precision="exact")
-        for site in filter(None, map(site_of, modules)):
-            site.observer = observer
+        for watched in filter(None, map(site_of, modules)):
+            watched.observer = observer
         yield
     finally:
         remove(model)

@@ -1,4 +1,4 @@
-"""``torch.compile(model, backend="attn8")``: folds rotary embedding into attention, then Inductor."""
+"""``torch.compile(model, backend="attn8")``: folds RoPE into attention, then Inductor."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

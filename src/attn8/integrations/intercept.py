@@ -1,6 +1,7 @@
 """Catches the calls that this thread makes to torch's attention."""
 
 import threading
+import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,12 +14,22 @@ from torch.overrides import TorchFunctionMode
 from attn8.backends.cpu.profit import FEWEST_QUERIES
 from attn8.dispatch.attention import shaped, solve
 from attn8.dispatch.record import Call, ModuleName, is_recording, note
+from attn8.dispatch.select import choose
 from attn8.dispatch.shortcut import short_call
 from attn8.spec.describe import describe
 from attn8.spec.options import check_method
 from attn8.spec.problem import Problem
 
 _NEED_WEIGHTS = 15  # Its position among the arguments of multi_head_attention_forward.
+
+# That function, less its check for modes. torch.overrides.redispatch_function does the same, but
+# not under torch.compile, nor in every torch that attn8 supports.
+_multi_head_body = types.FunctionType(
+    functional.multi_head_attention_forward.__code__,
+    {name: x for name, x in vars(functional).items() if name != "__name__"}
+    | {"has_torch_function": lambda _: False},
+    argdefs=functional.multi_head_attention_forward.__defaults__,
+)
 
 
 class _Thread(threading.local):
@@ -33,7 +44,8 @@ class Tally:
     """The attention that one forward pass has met."""
 
     calls: int = 0
-    all_short: bool = True
+    all_short: bool = True  # Too few queries for a kernel, however many keys.
+    unprofitable: int = 0
 
 
 @dataclass
@@ -70,6 +82,13 @@ class Site:
         )  # fmt: skip
         if self.observer is not None and self.module is not None:
             self.observer(self.module.text, problem)
+        if not torch.compiler.is_compiling() and (tally := this_thread.tally) is not None:
+            # Once one call has met a kernel, the others need not be asked.
+            if (
+                tally.unprofitable == tally.calls - 1
+                and choose(problem, self.backend).backend is None
+            ):
+                tally.unprofitable += 1
         return shaped(solve(problem, self.backend, self.module), leading, False)
 
     def decline(self, reason: str, shapes: list[tuple[int, ...]]) -> None:
@@ -96,12 +115,14 @@ class Interceptor(TorchFunctionMode):
         self.site = site
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, func: Any, _: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is functional.scaled_dot_product_attention:
             return self._sdpa(func, args, kwargs or {})
         if func is functional.multi_head_attention_forward:
-            return self._multi_head(func, types, args, kwargs or {})
+            return self._multi_head(func, args, kwargs or {})
+        if func is torch.Tensor.unflatten and torch.compiler.is_compiling():
+            func = torch.unflatten  # Called from a mode, the method is more than Dynamo can trace.
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def _sdpa(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -111,20 +132,17 @@ class Interceptor(TorchFunctionMode):
             return func(*args, **kwargs)
         return self.site.attend(*args, **kwargs)
 
-    def _multi_head(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _multi_head(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         weights = (
             args[_NEED_WEIGHTS] if len(args) > _NEED_WEIGHTS else kwargs.get("need_weights", True)
         )
-        redispatch = getattr(torch.overrides, "redispatch_function", None)
-        if weights or redispatch is None:
-            reason = "MultiheadAttention " + (
-                "returns its weights; pass need_weights=False" if weights else "needs a newer torch"
-            )
+        if weights:
+            reason = "MultiheadAttention returns its weights; pass need_weights=False"
             self.site.decline(reason, [_split_heads(x.shape, args[4]) for x in args[:3]])
             return func(*args, **kwargs)
-        # torch takes a mode off the stack while it handles a call, which would hide the SDPA inside.
+        # torch takes a mode off the stack while it handles a call, which hides the SDPA inside.
         with self:
-            return redispatch(func, types, args, kwargs)
+            return _multi_head_body(*args, **kwargs)
 
 
 def _has_its_own_attention(x: torch.Tensor) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from attn8.numerics.inputs import rotate
 
@@ -41,7 +42,7 @@ def find_rotation(operand: Any, attention: Node) -> Rotation | None:
             node = repeat
         elif name not in _CASTS or not _keeps_precision(node):
             return None
-        node, user = node.args[0], node
+        node, user = node.all_input_nodes[0], node
     return None
 
 
@@ -70,7 +71,13 @@ def _name(node: Any) -> str:
 
 
 def _users(node: Node) -> list[Node]:
-    return [user for user in node.users if _name(user) != "size"]
+    """One entry for each use of the node's values."""
+    return [
+        user
+        for user in node.users
+        for argument in tree_leaves((user.args, user.kwargs))
+        if argument is node and _name(user) != "size"
+    ]
 
 
 def _keeps_precision(cast: Node) -> bool:
@@ -129,7 +136,7 @@ def _match_sum(result: Node, axes: list[int]) -> Rotation | None:
 
 
 def _pairing(partner: Node, source: Node) -> bool | None:
-    """Whether `partner` pairs the channels of `source` interleaved or half-split; None if neither."""
+    """True if `partner` pairs the channels of `source` interleaved, False if half-split."""
     like = example(source)
     shape = [_hint(size) for size in like.shape]
     if shape[-1] % 2:

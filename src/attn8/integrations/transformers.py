@@ -130,7 +130,7 @@ def _can_switch(model: nn.Module) -> bool:
 def switch_eager_models(modules: Iterable[nn.Module]) -> None:
     """Gives the models configs of their own, since others may share the present ones."""
     modules = list(modules)
-    models = [module for module in modules if _can_switch(module)]
+    models: list[Any] = [module for module in modules if _can_switch(module)]
     copies: dict[int, Any] = {}
     for model in models:
         copy.deepcopy(model.config, copies)._attn_implementation_internal = _EAGER_NAME

@@ -71,12 +71,12 @@ def _seen_keys(problem: Problem) -> torch.Tensor:
             seen[:] = True
         else:
             seen |= (mask if mask.dtype == torch.bool else mask > PADDING_BIAS).any(2)
-    return seen.unflatten(1, (-1, problem.group)).any(2)[..., None]
+    return torch.unflatten(seen, 1, (-1, problem.group)).any(2)[..., None]
 
 
 def _ordinary(x: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
     """The seen tokens that are finite and no outliers."""
-    norm = x.norm(dim=-1, keepdim=True)
+    norm: torch.Tensor = x.norm(dim=-1, keepdim=True)
     usable = seen & norm.isfinite()
     return usable & (norm <= 4 * norm.where(usable, torch.nan).nanmedian(-2, keepdim=True).values)
 
@@ -107,7 +107,7 @@ def hadamard(width: int) -> torch.Tensor:
         blocks.append(block)
         left -= len(block)
     signs = torch.tensor([1 - 2 * (0xD1B54A32D192ED03 >> c % 64 & 1) for c in range(width)])
-    return signs[:, None] * torch.block_diag(*blocks)  # type: ignore[no-any-return,no-untyped-call]
+    return signs[:, None] * torch.block_diag(*blocks)  # type: ignore[no-any-return]
 
 
 def _round_scores(
@@ -138,7 +138,7 @@ def _round_pair(
         )
 
     def worst(x: torch.Tensor, order: float) -> torch.Tensor:
-        return x.norm(order, -1, keepdim=True).nan_to_num(0, 0).amax(-2, keepdim=True)  # type: ignore[no-any-return,no-untyped-call]
+        return x.norm(order, -1, keepdim=True).nan_to_num(0, 0).amax(-2, keepdim=True)  # type: ignore[no-any-return]
 
     visible = key.where(seen, 0.0)
     noise_per_step = torch.hypot(

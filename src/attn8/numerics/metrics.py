@@ -4,7 +4,7 @@ import torch
 
 
 def relative_error(out: torch.Tensor, want: torch.Tensor) -> float:
-    """Relative L2 error. Infinite where there is a NaN, or where zeros were due and did not come."""
+    """Relative L2 error. Infinite where there is a NaN, or where only zeros were due."""
     miss = (out.double() - want.double()).norm()
     if miss == 0:
         return 0.0

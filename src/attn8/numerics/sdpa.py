@@ -1,14 +1,15 @@
 """torch's own attention, and where it cannot be trusted."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
-# torch's CPU kernel turns a row of NaN scores into zeros when it has fewer keys than a vector holds.
+# torch's CPU kernel turns a row of NaN scores into zeros if its keys do not fill a vector.
 _WIDEST_VECTOR = 16
 
 # The aten op, because attn8's own interception watches for the function in torch.nn.functional.
-_aten_sdpa = torch.ops.aten.scaled_dot_product_attention.default
+_aten_sdpa: Callable[..., torch.Tensor] = torch.ops.aten.scaled_dot_product_attention.default
 
 
 def sdpa(
@@ -23,7 +24,6 @@ def sdpa(
     """For tensors of four axes, whose key heads divide their query heads."""
     batch, heads, queries, width = query.shape
     key_heads = key.shape[1]
-    out: torch.Tensor
     if heads == key_heads:
         out = _aten_sdpa(query, key, value, mask, dropout_p, causal, scale=scale)
     elif queries == 1 and query.is_cpu and not causal and (mask is None or mask.shape[1] == 1):

@@ -226,8 +226,8 @@ def _set_rope(rope: Any, problem: Problem) -> None:
         )
     if problem.diagonal < 0:
         raise ValueError(
-            f"with causal_align='bottom_right', {queries} queries on {problem.keys} keys would have "
-            "negative rotary positions; rotate query and key before the call"
+            f"with causal_align='bottom_right', {queries} queries on {problem.keys} keys would "
+            "have negative rotary positions; rotate query and key before the call"
         )
     problem.cos = rope.cos.reshape(tables, 1, positions, width)
     problem.sin = rope.sin.reshape(tables, 1, positions, width)

@@ -51,7 +51,8 @@ def read_versioned_json(path: PathLike, kind: str, version: int) -> dict[str, An
     found = document.get("version")
     if type(found) is not int or not 1 <= found <= version:
         raise ValueError(
-            f"{path} has version {found!r}, and this attn8 reads up to version {version}; upgrade attn8"
+            f"{path} has version {found!r}, and this attn8 reads up to version {version}; "
+            "upgrade attn8"
         )
     return document
 

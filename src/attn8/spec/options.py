@@ -48,9 +48,10 @@ def finite_number(name: str, value: Any) -> float:
         value, (float, int, numbers.Real, torch.SymFloat, torch.SymInt)
     ):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not -math.inf < value < math.inf:
+    number = float(value)
+    if not -math.inf < number < math.inf:
         raise ValueError(f"{name} must be finite, not {value}")
-    return float(value)
+    return number
 
 
 def is_integer(value: object) -> bool:

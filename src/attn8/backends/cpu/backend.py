@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from attn8.backends.cpu import _native, machine
 from attn8.backends.cpu.profit import why_unprofitable

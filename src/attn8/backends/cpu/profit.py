@@ -1,7 +1,7 @@
 """When torch's own attention is faster than quantizing.
 
-Both sides are linear models of time, fitted to random shapes on two cores. The thread count plays no
-part, since it must not change a call's bits.
+Both sides are linear models of time, fitted to random shapes on two cores. The thread count plays
+no part, since it must not change a call's bits.
 """
 
 import functools
@@ -13,7 +13,7 @@ from attn8.numerics.exact import sdpa_can_run
 from attn8.spec.problem import Problem
 
 FEWEST_QUERIES = 16
-# The fit is good to about a fifth, and a call that is slower costs more trust than a faster one wins.
+# The fit is good to about a fifth, and a call must never be slower.
 _MARGIN = 1.2
 
 
