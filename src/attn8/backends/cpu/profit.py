@@ -15,6 +15,8 @@ from attn8.spec.problem import Problem
 FEWEST_QUERIES = 16
 # The fit is good to about a fifth, and a call must never be slower.
 _MARGIN = 1.2
+# Inside a model, whose weights evict attn8's code from the caches, a call takes this much longer.
+_COLD_START = 300e3
 
 
 class Cost(NamedTuple):
@@ -61,7 +63,8 @@ def why_unprofitable(problem: Problem, isa: str) -> str | None:
         exact_time += _time(problem, _BUILDING_A_MASK)
     if problem.quantized or problem.cos is not None:
         exact_time += _time(problem, _CONVERTING)
-    if exact_time >= _MARGIN * _time(problem, wide if problem.precision == "int16" else narrow):
+    own_time = _time(problem, wide if problem.precision == "int16" else narrow)
+    if exact_time >= _MARGIN * own_time + _COLD_START:
         return None
     if speedup > 1:
         return "torch has a matrix unit for this dtype"
