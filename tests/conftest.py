@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from attn8.backends.cpu import machine
-from engines import Engine
+from engines import TRITON_DEVICE, Engine
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 settings.register_profile(
@@ -29,13 +29,17 @@ def isa(request, monkeypatch):
     return request.param
 
 
+collect_ignore = [] if TRITON_DEVICE else ["backends/test_triton.py"]
+
+
 def engines(precisions):
     """Every backend and instruction set, in each of the precisions."""
-    kernels = [*(("cpu", isa) for isa in machine.runnable()), ("reference", None)]
-    found = [
-        Engine(backend, isa, precision) for backend, isa in kernels for precision in precisions
-    ]
-    found.append(Engine(None, None, "exact"))
+    if TRITON_DEVICE:
+        found = [Engine("triton", None, precision, TRITON_DEVICE) for precision in precisions]
+    else:
+        kernels = [*(("cpu", isa) for isa in machine.runnable()), ("reference", None)]
+        found = [Engine(*kernel, precision) for kernel in kernels for precision in precisions]
+        found.append(Engine(None, None, "exact"))
     return pytest.fixture(params=found, ids=str)
 
 

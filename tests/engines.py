@@ -1,9 +1,23 @@
+import os
 from dataclasses import dataclass
 
 import torch
 
 import attn8
 from oracle import BOUNDS, attention64, head_error
+
+# "cpu" with TRITON_INTERPRET=1, or "cuda". Triton fixes its mode on import, so it gets its own run.
+TRITON_DEVICE = os.environ.get("ATTN8_TEST_TRITON")
+
+
+def moved(x, device):
+    if isinstance(x, attn8.Quantized):
+        return attn8.Quantized(x.data.to(device), x.descale.to(device), block=x.block, zero_point=x.zero_point)
+    if isinstance(x, attn8.Rope):
+        return attn8.Rope(x.cos.to(device), x.sin.to(device), x.interleaved)
+    if isinstance(x, tuple):
+        return tuple(moved(item, device) for item in x)
+    return x.to(device) if torch.is_tensor(x) else x
 
 
 @dataclass
@@ -13,6 +27,7 @@ class Engine:
     backend: str | None
     isa: str | None
     precision: str
+    device: str = "cpu"
 
     def __str__(self):
         return f"{self.isa or self.backend or 'torch'}-{self.precision}"
@@ -22,12 +37,13 @@ class Engine:
             monkeypatch.setenv("ATTN8_ISA", self.isa)
         return self
 
-    @property
-    def method(self):
-        return {"precision": self.precision, "backend": self.backend}
+    def call(self, function, *args, **options):
+        options = {name: moved(x, self.device) for name, x in options.items()}
+        options |= {"precision": self.precision, "backend": self.backend}
+        return moved(function(*moved(args, self.device), **options), "cpu")
 
     def __call__(self, *args, **options):
-        return attn8.attention(*args, **options, **self.method)
+        return self.call(attn8.attention, *args, **options)
 
     def bound(self, dtype=torch.float32):
         # Exact attention in a 16-bit dtype has that dtype's error.

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import attn8
+from engines import moved
 from oracle import attention64, head_error, inputs
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2]
@@ -21,16 +22,11 @@ def test_every_format_and_block(engine, dtype, block):
 
 @pytest.mark.parametrize("dtype", [*FP8, torch.int8, torch.uint8], ids=str)
 def test_every_code_is_decoded(engine, dtype):
+    if engine.backend == "triton":
+        pytest.skip("one head for each code is too slow; test_triton.py decodes them directly")
     codes = torch.arange(256, dtype=torch.uint8).view(dtype).view(1, 256, 1, 1)
     value = attn8.Quantized(codes, 0.5, zero_point=0 if dtype in FP8 else 7)
     zeros, want = torch.zeros(1, 256, 1, 1), value.dequantize()
-    if engine.backend == "triton":
-        value = attn8.Quantized(
-            codes.view(1, 2, 1, 128)[..., :120], 0.5, zero_point=value.zero_point
-        )
-        zeros, want = zeros[:, :2], value.dequantize()
-        assert head_error(engine(zeros, zeros, value), want.double()) <= engine.bound()
-        return
     out = engine(zeros, zeros, value)
     assert torch.equal(out.isfinite(), want.isfinite())
     torch.testing.assert_close(out[want.isfinite()], want[want.isfinite()])
@@ -73,7 +69,7 @@ def test_prepared_gives_the_same_bits_without_its_inputs(any_engine):
     mask, sinks = torch.rand(96, 160) > 0.2, torch.randn(4)
     options = {"attn_mask": mask, "sinks": sinks, "enable_gqa": True, "return_lse": True}
     want = any_engine(q, k, v, **options)
-    prepared = attn8.prepare(q, k, v, **options, **any_engine.method)
+    prepared = any_engine.call(attn8.prepare, q, k, v, **options)
 
     storages = [weakref.ref(x.untyped_storage()) for x in (q, k, v)]
     mask.logical_not_(), sinks.zero_()
@@ -81,7 +77,7 @@ def test_prepared_gives_the_same_bits_without_its_inputs(any_engine):
     gc.collect()
     assert not any(storage() for storage in storages)
     for _ in range(2):
-        assert all(map(torch.equal, prepared.run(), want))
+        assert all(map(torch.equal, moved(prepared.run(), "cpu"), want))
 
 
 LENGTHS = [(70, 70), (0, 9), (5, 0), (1, 130), (0, 0), (67, 20)]
@@ -97,9 +93,9 @@ def packed(heads=4, key_heads=2):
 
 
 def check_packed(engine, tensors, floats, offsets, **options):
-    out, lse = attn8.attention_varlen(
-        *tensors, *offsets, enable_gqa=True, return_lse=True, out_dtype=torch.float32,
-        **options, **engine.method,
+    out, lse = engine.call(
+        attn8.attention_varlen, *tensors, *offsets, enable_gqa=True, return_lse=True,
+        out_dtype=torch.float32, **options,
     )  # fmt: skip
     assert out.is_contiguous()
     for queries, keys in zip(*(pairwise(side.tolist()) for side in offsets), strict=True):
@@ -143,6 +139,8 @@ def test_packed_tensors_straight_from_quantize(engine, block):
 
 @pytest.mark.parametrize("offsets", [[1, 10], [0, 9], [0, 11], [0, 7, 3, 10], [0, -2, 10]], ids=str)
 def test_bad_offsets_are_refused(engine, offsets):
+    if engine.device != "cpu":
+        pytest.skip("a device assertion ends the process")
     x, offsets = torch.randn(10, 2, 8), torch.tensor(offsets)
     with pytest.raises(ValueError, match="cu_seqlens_q"):
-        attn8.attention_varlen(x, x, x, offsets, offsets, **engine.method)
+        engine.call(attn8.attention_varlen, x, x, x, offsets, offsets)

@@ -99,7 +99,7 @@ def test_flat_tail_beside_one_strong_key_keeps_its_weight(engine, strong):
 
 
 def test_very_long_keys(engine):
-    if engine.backend == "triton":
+    if engine.backend == "triton" and engine.device == "cpu":
         pytest.skip("too slow for the interpreter; make gpu-check has it")
     q, k, v = inputs(4, 200_000, width=8, heads=1)
     engine.check(0.1 * q, k, 2 + 0.1 * v)

@@ -8,7 +8,7 @@ from attn8.dispatch.record import Call, call_of
 from attn8.numerics.exact import exact
 from attn8.spec.problem import Problem
 
-_BY_DEVICE = {"cpu": "cpu"}
+_BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 
 
 @functools.cache
@@ -17,6 +17,10 @@ def load_backend(name: str) -> Backend:
         from attn8.backends.reference import ReferenceBackend
 
         return ReferenceBackend()
+    if name == "triton":
+        from attn8.backends.triton.backend import TritonBackend
+
+        return TritonBackend()
     from attn8.backends.cpu.backend import CpuBackend
 
     return CpuBackend()

@@ -82,13 +82,10 @@ class Site:
         )  # fmt: skip
         if self.observer is not None and self.module is not None:
             self.observer(self.module.text, problem)
-        if not torch.compiler.is_compiling() and (tally := this_thread.tally) is not None:
-            # Once one call has met a kernel, the others need not be asked.
-            if (
-                tally.unprofitable == tally.calls - 1
-                and choose(problem, self.backend).backend is None
-            ):
-                tally.unprofitable += 1
+        tally = None if torch.compiler.is_compiling() else this_thread.tally
+        # Once one call has met a kernel, the others need not be asked.
+        if tally is not None and tally.unprofitable == tally.calls - 1:
+            tally.unprofitable += choose(problem, self.backend).backend is None
         return shaped(solve(problem, self.backend, self.module), leading, False)
 
     def decline(self, reason: str, shapes: list[tuple[int, ...]]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 PRECISIONS = ("auto", "int8", "int16", "fp8", "exact")
-BACKENDS = ("cpu", "reference")
+BACKENDS = ("cpu", "triton", "reference")
 ALIGNMENTS = ("top_left", "bottom_right")
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
