@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -52,3 +53,24 @@ def engine(request, monkeypatch):
 @engines(["auto", "int8", "int16", "fp8"])
 def any_engine(request, monkeypatch):
     return request.param.activate(monkeypatch)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_interpreter():
+    """Two thirds of the interpreter's time goes on work that changes no result."""
+    if TRITON_DEVICE != "cpu":
+        yield
+        return
+    from triton.runtime import interpreter
+
+    builder, patch_language = interpreter.interpreter_builder, interpreter._patch_lang
+
+    def call_from_a_kernel(self, *args, **kwargs):
+        if not self.fn.__module__.startswith("attn8"):
+            patch_language(self.fn)  # For attn8's functions, the launch has done it.
+        return self.rewrite()(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+        patch.setattr(interpreter.InterpretedFunction, "__call__", call_from_a_kernel)
+        yield

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from attn8.cli import demo, info
+from attn8.cli import bench, demo, info, report
 
 app = typer.Typer(
     help="8-bit attention for PyTorch.",
@@ -14,6 +14,9 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(info.info)
+app.add_typer(bench.app, name="bench")
+app.command()(report.report)
+app.command()(report.compare)
 
 
 def main() -> None:

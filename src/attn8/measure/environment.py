@@ -2,6 +2,8 @@
 
 import os
 import platform
+import shutil
+import subprocess
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ def describe_environment() -> dict[str, Any]:
         "python": platform.python_version(),
         "platform": platform.platform(),
         "packages": {name: _version(name) for name in _PACKAGES},
+        "commit": _commit(),
         "extension": _native.__file__,
         "cpu": {
             "name": _cpu_name(),
@@ -39,6 +42,15 @@ def _version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def _commit() -> str | None:
+    """Known only when attn8 runs from a checkout."""
+    root = Path(__file__).parents[3]
+    if not ((root / ".git").exists() and (root / "csrc").exists() and shutil.which("git")):
+        return None
+    command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=12"]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
 
 
 def _cpu_name() -> str:

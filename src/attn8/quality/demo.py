@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from attn8.dispatch.record import Calls, record
 from attn8.integrations.intercept import enabled
 from attn8.measure.timing import alternate
-from attn8.quality.hub import load_pretrained, quieten_transformers
+from attn8.measure.hub import load_pretrained, quieten_transformers
 from attn8.spec.files import write_atomically
 
 MODEL = "facebook/dinov2-small"

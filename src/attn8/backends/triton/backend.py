@@ -78,7 +78,9 @@ class TritonBackend:
 
         device = problem.device
         # The interpreter stands in for the chip that has every format.
-        target = launch.Target("sm_90" if _interpreted() else architecture_of(device), _interpreted())
+        target = launch.Target(
+            "sm_90" if _interpreted() else architecture_of(device), _interpreted()
+        )
         with _on(device):
             packed = launch.pack(problem, target)
 
@@ -93,12 +95,14 @@ class TritonBackend:
         generator = torch.Generator().manual_seed(0)
         data = torch.randn(3, 1, 2, 72, 64, generator=generator, dtype=torch.float32, device="cpu")
         data[0, :, 1] *= 8
-        on_host = Problem(*map(Operand, data.half()), torch.float16, "int16", right=0)  # type: ignore[arg-type,misc]
+        on_host = Problem(*map(Operand, data.half()), torch.float16, "int16", right=0)
         want = emulate(on_host)[0]
         query, key, value = (Operand(x.data.to(device)) for x in on_host.operands)
         for precision, bound in _SELF_CHECK_BOUNDS.items():
             try:
-                out = self.run(replace(on_host, query=query, key=key, value=value, precision=precision))[0]
+                out = self.run(
+                    replace(on_host, query=query, key=key, value=value, precision=precision)
+                )[0]
                 error = max(map(relative_error, out[0].cpu(), want[0]))
             except Exception as failure:  # Whatever the compiler or driver raised is the finding.
                 return f"the self-check raised {type(failure).__name__}: {failure}"

@@ -13,7 +13,11 @@ from attn8.backends.protocol import Packed, Tensors
 from attn8.backends.triton import inputs
 from attn8.backends.triton.kernels.arguments import KEY_TILE, QUERY_SLOT, Codes, Recipe, Statistics
 from attn8.backends.triton.kernels.flash import attend
-from attn8.backends.triton.kernels.quantize import QUERY_ROWS, quantize_keys_and_values, quantize_queries
+from attn8.backends.triton.kernels.quantize import (
+    QUERY_ROWS,
+    quantize_keys_and_values,
+    quantize_queries,
+)
 from attn8.backends.triton.kernels.statistics import take_statistics
 from attn8.backends.triton.tiles import CHIPS, Tile, tile_for
 from attn8.spec.problem import Problem
@@ -58,7 +62,9 @@ def _recipes(problem: Problem, target: Target) -> list[Recipe]:
     }[precision]
     additive = problem.mask is not None and problem.mask.dtype != torch.bool
     width, value_width = (max(32, triton.next_power_of_2(size)) for size in problem.head_sizes)
-    query_dtype, key_dtype, value_dtype = (inputs.dtype_name(x.data.dtype) for x in problem.operands)
+    query_dtype, key_dtype, value_dtype = (
+        inputs.dtype_name(x.data.dtype) for x in problem.operands
+    )
     return [
         Recipe(
             width=width,
@@ -67,8 +73,8 @@ def _recipes(problem: Problem, target: Target) -> list[Recipe]:
             key_dtype=key_dtype,
             value_dtype=value_dtype,
             interleaved=problem.interleaved,
-            scores=scores,
-            values=values,
+            score_format=scores,
+            value_format=values,
             fp8_top=torch.finfo(fp8 or torch.float8_e4m3fn).max,
             round_by_hand=fp8 is None or target.interpreted,
             pass_through=precision == "fp8" and keeps_its_codes(problem),
@@ -108,9 +114,9 @@ class _Buffers:
             grain=new(4 * rows),
         )
         self._codes = Codes(
-            queries=new(queries * widest.width, self._dtypes[widest.scores]),
-            keys=new(keys * widest.width, self._dtypes[widest.scores]),
-            values=new(keys * widest.value_width, self._dtypes[widest.values]),
+            queries=new(queries * widest.width, self._dtypes[widest.score_format]),
+            keys=new(keys * widest.width, self._dtypes[widest.score_format]),
+            value_codes=new(keys * widest.value_width, self._dtypes[widest.value_format]),
             query_steps=new(queries),
             query_terms=new(queries),
             key_steps=new(keys // KEY_TILE.value),
@@ -122,9 +128,9 @@ class _Buffers:
 
     def codes(self, recipe: Recipe) -> Codes:
         return self._codes._replace(
-            queries=self._codes.queries.view(self._dtypes[recipe.scores]),
-            keys=self._codes.keys.view(self._dtypes[recipe.scores]),
-            values=self._codes.values.view(self._dtypes[recipe.values]),
+            queries=self._codes.queries.view(self._dtypes[recipe.score_format]),
+            keys=self._codes.keys.view(self._dtypes[recipe.score_format]),
+            value_codes=self._codes.value_codes.view(self._dtypes[recipe.value_format]),
         )
 
 
@@ -133,7 +139,11 @@ def _constant(recipe: Recipe) -> Recipe:
 
 
 def pack(problem: Problem, target: Target) -> Packed:
-    recipes, extent, rotary = _recipes(problem, target), inputs.extent(problem), inputs.rotary(problem)
+    recipes, extent, rotary = (
+        _recipes(problem, target),
+        inputs.extent(problem),
+        inputs.rotary(problem),
+    )
     buffers = _Buffers(problem, target, extent, recipes[-1])
     query, key, value = map(inputs.source, problem.operands)
     seen, sample = inputs.mask_summary(problem)

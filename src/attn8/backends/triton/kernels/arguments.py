@@ -1,4 +1,7 @@
-"""The bundles that the kernels take. Tensors arrive as pointers; strides are in elements."""
+"""The bundles that the kernels take. Tensors arrive as pointers; strides are in elements.
+
+No field may be called `values` or `type`: Triton's tuples keep those names for themselves.
+"""
 
 from typing import Any, NamedTuple
 
@@ -25,7 +28,7 @@ class Strided(NamedTuple):
 class Source(NamedTuple):
     """Q, K or V as the caller holds it."""
 
-    values: Strided
+    stored: Strided
     descale: Strided | None
     block: int  # Zero for one descale per packed token.
     zero_point: float
@@ -74,7 +77,7 @@ class Codes(NamedTuple):
 
     queries: Any  # [token, channel]
     keys: Any  # [token, channel]
-    values: Any  # [channel, token]
+    value_codes: Any  # [channel, token]
     query_steps: Any
     query_terms: Any
     key_steps: Any  # One per tile.
@@ -92,8 +95,8 @@ class Recipe(NamedTuple):
     key_dtype: Any
     value_dtype: Any
     interleaved: Any
-    scores: Any  # "int8", "fp8" or "fp16"
-    values: Any  # "fp8" or "fp16"
+    score_format: Any  # "int8", "fp8" or "fp16"
+    value_format: Any  # "fp8" or "fp16"
     fp8_top: Any  # The largest number of the chip's FP8.
     round_by_hand: Any  # Where no conversion to FP8 can be relied on.
     pass_through: Any  # Q, K and V are FP8 already, and keep their codes.

@@ -1,11 +1,18 @@
 """Reading the caller's tensors, finding a program's tokens, and rounding."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from attn8.backends.triton.kernels.arguments import INFINITY, LOG2E
+from attn8.backends.triton.kernels.arguments import (
+    INFINITY,
+    LOG2E,
+    Axis,
+    Extent,
+    Rotary,
+    Source,
+    Statistics,
+    Strided,
+)
 
 # The most noise on a head's worst score, in natural units. FP8 weights and values use up the rest
 # of the error that `auto` allows.
@@ -13,13 +20,17 @@ _NOISE_LIMIT = tl.constexpr(0.03)
 
 
 @triton.jit
-def pointers(x: Any, batch: Any, head: Any, rows: Any, columns: Any) -> Any:
+def pointers(
+    x: Strided, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
     start = x.data + batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head
     return start + rows.to(tl.int64)[:, None] * x.row + columns.to(tl.int64)[None, :] * x.column
 
 
 @triton.jit
-def _decode_fp8(bits: Any, MANTISSA: tl.constexpr, BIAS: tl.constexpr, is_nan: Any) -> Any:
+def _decode_fp8(
+    bits: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr, is_nan: tl.tensor
+) -> tl.tensor:
     magnitude = bits & 127
     normal = ((magnitude << (23 - MANTISSA)) + ((127 - BIAS) << 23)).to(tl.float32, bitcast=True)
     subnormal = magnitude.to(tl.float32) * (1.0 / (1 << (BIAS - 1 + MANTISSA)))
@@ -28,7 +39,7 @@ def _decode_fp8(bits: Any, MANTISSA: tl.constexpr, BIAS: tl.constexpr, is_nan: A
 
 
 @triton.jit
-def decode(stored: Any, DTYPE: tl.constexpr) -> Any:
+def decode(stored: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """bfloat16 and FP8 arrive as integers: not every chip, nor the interpreter, converts them."""
     if DTYPE == "bfloat16":
         x = (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
@@ -44,7 +55,7 @@ def decode(stored: Any, DTYPE: tl.constexpr) -> Any:
 
 
 @triton.jit
-def span(axis: Any, sequence: Any) -> Any:
+def span(axis: Axis, sequence: tl.tensor) -> tl.tuple:
     """A sequence's batch item, first token and length."""
     if axis.offsets is None:
         return sequence, sequence * 0, sequence * 0 + axis.tokens
@@ -54,7 +65,7 @@ def span(axis: Any, sequence: Any) -> Any:
 
 
 @triton.jit
-def first_slot(axis: Any, sequence: Any, SIZE: tl.constexpr) -> Any:
+def first_slot(axis: Axis, sequence: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     if axis.offsets is None:
         return sequence * ((axis.tokens + SIZE - 1) // SIZE)
     else:
@@ -62,7 +73,7 @@ def first_slot(axis: Any, sequence: Any, SIZE: tl.constexpr) -> Any:
 
 
 @triton.jit
-def locate(axis: Any, slot: Any, SIZE: tl.constexpr) -> Any:
+def locate(axis: Axis, slot: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
     """A slot's sequence, and its first token within that."""
     if axis.offsets is None:
         sequence = slot // ((axis.tokens + SIZE - 1) // SIZE)
@@ -72,14 +83,16 @@ def locate(axis: Any, slot: Any, SIZE: tl.constexpr) -> Any:
 
 
 @triton.jit
-def diagonal(extent: Any, sequence: Any) -> Any:
+def diagonal(extent: Extent, sequence: tl.tensor) -> tl.tensor:
     _, _, queries = span(extent.queries, sequence)
     _, _, keys = span(extent.keys, sequence)
     return (keys - queries) * extent.bottom_right
 
 
 @triton.jit
-def keys_in_reach(extent: Any, sequence: Any, first_query: Any, end_query: Any) -> Any:
+def keys_in_reach(
+    extent: Extent, sequence: tl.tensor, first_query: tl.tensor, end_query: tl.tensor
+) -> tl.tuple:
     _, _, keys = span(extent.keys, sequence)
     shift = diagonal(extent, sequence)
     begin = tl.maximum(0, first_query + shift - extent.left)
@@ -87,7 +100,14 @@ def keys_in_reach(extent: Any, sequence: Any, first_query: Any, end_query: Any) 
 
 
 @triton.jit
-def read_descale(source: Any, axis: Any, sequence: Any, head: Any, tokens: Any, wanted: Any) -> Any:
+def read_descale(
+    source: Source,
+    axis: Axis,
+    sequence: tl.tensor,
+    head: tl.tensor,
+    tokens: tl.tensor,
+    wanted: tl.tensor,
+) -> tl.tensor:
     _, first, _ = span(axis, sequence)
     blocks = tl.where(source.block == 0, first + tokens, tokens // tl.maximum(source.block, 1))
     at = pointers(source.descale, sequence, head, blocks, tl.arange(0, 1))
@@ -96,12 +116,20 @@ def read_descale(source: Any, axis: Any, sequence: Any, head: Any, tokens: Any, 
 
 @triton.jit
 def _read_channels(
-    source: Any, axis: Any, sequence: Any, head: Any, tokens: Any, wanted: Any, channels: Any,
+    source: Source,
+    axis: Axis,
+    sequence: tl.tensor,
+    head: tl.tensor,
+    tokens: tl.tensor,
+    wanted: tl.tensor,
+    channels: tl.tensor,
     DTYPE: tl.constexpr,
-) -> Any:  # fmt: skip
+) -> tl.tensor:
     batch, first, _ = span(axis, sequence)
     inside = wanted[:, None] & (channels < source.width)[None, :]
-    x = decode(tl.load(pointers(source.values, batch, head, first + tokens, channels), inside), DTYPE)
+    x = decode(
+        tl.load(pointers(source.stored, batch, head, first + tokens, channels), inside), DTYPE
+    )
     if source.descale is not None:
         x = (x - source.zero_point) * read_descale(source, axis, sequence, head, tokens, wanted)
     return tl.where(inside, x, 0.0)
@@ -109,9 +137,18 @@ def _read_channels(
 
 @triton.jit
 def read_tokens(
-    source: Any, axis: Any, rotary: Any, sequence: Any, head: Any, tokens: Any, wanted: Any,
-    shift: Any, WIDTH: tl.constexpr, DTYPE: tl.constexpr, INTERLEAVED: tl.constexpr,
-) -> Any:  # fmt: skip
+    source: Source,
+    axis: Axis,
+    rotary: Rotary,
+    sequence: tl.tensor,
+    head: tl.tensor,
+    tokens: tl.tensor,
+    wanted: tl.tensor,
+    shift: tl.tensor,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tl.tuple:
     """Float values [tokens, WIDTH], and which tokens are finite. All others are zeros."""
     channels = tl.arange(0, WIDTH)
     x = _read_channels(source, axis, sequence, head, tokens, wanted, channels, DTYPE)
@@ -131,19 +168,19 @@ def read_tokens(
 
 
 @triton.jit
-def binade(x: Any) -> Any:
+def binade(x: tl.tensor) -> tl.tensor:
     """The largest power of two that is at most |x|."""
     return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def round_to_e4m3(x: Any) -> Any:
+def round_to_e4m3(x: tl.tensor) -> tl.tensor:
     shifter = tl.maximum(binade(x), 1.0 / 64) * (1.5 * (1 << 20))
     return (x + shifter) - shifter
 
 
 @triton.jit
-def encode(x: Any, like: Any, FORMAT: tl.constexpr, BY_HAND: tl.constexpr) -> Any:
+def encode(x: tl.tensor, like: tl.tensor, FORMAT: tl.constexpr, BY_HAND: tl.constexpr) -> tl.tensor:
     """x in the element type of the pointer `like`."""
     if FORMAT == "int8":
         x = tl.floor(x + 0.5)
@@ -153,7 +190,7 @@ def encode(x: Any, like: Any, FORMAT: tl.constexpr, BY_HAND: tl.constexpr) -> An
 
 
 @triton.jit
-def needs_widening(statistics: Any, row: Any) -> Any:
+def needs_widening(statistics: Statistics, row: tl.tensor) -> tl.tensor:
     """Rounding to a step adds a variance of step^2 / 12 to each term of the dot product."""
     grain = statistics.grain + 4 * row
     query_step, key_step = tl.load(grain), tl.load(grain + 2)

@@ -1,11 +1,19 @@
 """The flash attention loop."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from attn8.backends.triton.kernels.arguments import INFINITY, KEY_TILE, LN2, LOG2E, QUERY_SLOT
+from attn8.backends.triton.kernels.arguments import (
+    INFINITY,
+    KEY_TILE,
+    LN2,
+    LOG2E,
+    QUERY_SLOT,
+    Codes,
+    Extent,
+    Statistics,
+    Strided,
+)
 from attn8.backends.triton.kernels.common import (
     decode,
     diagonal,
@@ -19,10 +27,12 @@ from attn8.backends.triton.kernels.common import (
 )
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
+# Weights are lifted to near the top of every FP8, so that a long low tail keeps its digits.
+_LIFT = tl.constexpr(7.0)
 
 
 @triton.jit
-def _tanh(x: Any) -> Any:
+def _tanh(x: tl.tensor) -> tl.tensor:
     square = x * x
     series = x + x * square * (-1.0 / 3 + square * (2.0 / 15 - square * (17.0 / 315)))
     # The quotient cancels near zero, and is 1 to the last bit from 10 on.
@@ -31,7 +41,9 @@ def _tanh(x: Any) -> Any:
 
 
 @triton.jit
-def _apply_mask(scores: Any, at: Any, inside: Any, DTYPE: tl.constexpr) -> Any:
+def _apply_mask(
+    scores: tl.tensor, at: tl.tensor, inside: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
     """Selections, not sums, hide keys, so that a hidden NaN stays hidden."""
     stored = tl.load(at, inside, other=0)
     if DTYPE == "bool":
@@ -42,7 +54,9 @@ def _apply_mask(scores: Any, at: Any, inside: Any, DTYPE: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _join_sizes(scores: Any, log2_size: Any, base: Any, top: Any) -> Any:
+def _join_sizes(
+    scores: tl.tensor, log2_size: tl.tensor, base: tl.tensor, top: tl.tensor
+) -> tl.tuple:
     """Takes out the running maximum before V's sizes join, or a huge bias would swallow them."""
     scores = tl.where(log2_size[None, :] == -INFINITY, -INFINITY, scores)
     new_base = tl.maximum(base, tl.max(scores, 1))
@@ -52,7 +66,7 @@ def _join_sizes(scores: Any, log2_size: Any, base: Any, top: Any) -> Any:
 
 
 @triton.jit
-def _store(at: Any, x: Any, inside: Any, DTYPE: tl.constexpr) -> None:
+def _store(at: tl.tensor, x: tl.tensor, inside: tl.tensor, DTYPE: tl.constexpr) -> None:
     if DTYPE == "bfloat16":
         bits = x.to(tl.int32, bitcast=True)
         rounded = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
@@ -63,10 +77,22 @@ def _store(at: Any, x: Any, inside: Any, DTYPE: tl.constexpr) -> None:
 
 @triton.jit
 def attend(
-    codes: Any, statistics: Any, extent: Any, mask: Any, softcap: Any, sinks: Any, out: Any, lse: Any,
-    value_width: Any, R: tl.constexpr, ROWS: tl.constexpr, BANDED: tl.constexpr,
-    MASK_DTYPE: tl.constexpr, MASK_HAS_ROWS: tl.constexpr, OUT_DTYPE: tl.constexpr,
-) -> None:  # fmt: skip
+    codes: Codes,
+    statistics: Statistics,
+    extent: Extent,
+    mask: Strided,
+    softcap: tl.tensor,
+    sinks: tl.tensor,
+    out: Strided,
+    lse: Strided,
+    value_width: tl.tensor,
+    R: tl.constexpr,
+    ROWS: tl.constexpr,
+    BANDED: tl.constexpr,
+    MASK_DTYPE: tl.constexpr,
+    MASK_HAS_ROWS: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
+) -> None:
     PARTS: tl.constexpr = QUERY_SLOT // ROWS
     # Last queries first: under causality they take longest.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -86,7 +112,9 @@ def attend(
     channels, value_channels = tl.arange(0, R.width), tl.arange(0, R.value_width)
     start = (head * extent.queries.slots + slot).to(tl.int64) * QUERY_SLOT
     in_slot = part * ROWS + rows
-    query = tl.load(codes.queries + start * (R.width * R.room) + in_slot[:, None] * R.width + channels[None, :])
+    query = tl.load(
+        codes.queries + start * (R.width * R.room) + in_slot[:, None] * R.width + channels[None, :]
+    )
     query_steps = tl.load(codes.query_steps + start + in_slot)
     if softcap is not None:
         query_terms = tl.load(codes.query_terms + start + in_slot)
@@ -96,8 +124,6 @@ def attend(
     key_terms = codes.key_terms + (head * extent.keys.slots + own_slot).to(tl.int64) * KEY_TILE
     begin, end = keys_in_reach(extent, sequence, first, tl.minimum(first + ROWS, queries))
     own_key = first + diagonal(extent, sequence)
-    # Weights are lifted towards the top of FP8's range, so that a long low tail keeps its digits.
-    LIFT: tl.constexpr = 8.0 if R.fp8_top > 256 else 7.0
 
     top = tl.full([ROWS], _LOWEST, tl.float32)
     base = tl.full([ROWS], _LOWEST if R.sizes_join_late else 0.0, tl.float32)
@@ -108,7 +134,10 @@ def attend(
         key = codes.keys + key_slot * (KEY_TILE * R.width * R.room)
         product = tl.dot(query, tl.load(key + columns[None, :] * R.width + channels[:, None]))
         steps = query_steps * tl.load(codes.key_steps + key_slot)
-        scores = product.to(tl.float32) * steps[:, None] + tl.load(key_terms + first_key + columns)[None, :]
+        scores = (
+            product.to(tl.float32) * steps[:, None]
+            + tl.load(key_terms + first_key + columns)[None, :]
+        )
 
         if softcap is not None:
             scores = softcap * _tanh((scores + query_terms[:, None]) * (LN2 / softcap))
@@ -117,27 +146,31 @@ def attend(
         if mask is not None:
             mask_rows = first + rows if MASK_HAS_ROWS else tl.arange(0, 1)
             at = pointers(mask, batch, head, mask_rows, first_key + columns)
-            inside = (mask_rows < queries)[:, None] & (first_key + columns < extent.keys.tokens)[None, :]
+            inside = (mask_rows < queries)[:, None] & (first_key + columns < extent.keys.tokens)[
+                None, :
+            ]
             scores = _apply_mask(scores, at, inside, MASK_DTYPE)
         if BANDED:
             ahead = first_key - own_key
             if (ahead + KEY_TILE - 1 > extent.right) | (ROWS - 1 - ahead > extent.left):
                 distance = ahead + columns[None, :] - rows[:, None]
-                scores = tl.where((distance <= extent.right) & (-distance <= extent.left), scores, -INFINITY)
+                scores = tl.where(
+                    (distance <= extent.right) & (-distance <= extent.left), scores, -INFINITY
+                )
         if R.sizes_join_late:
             log2_size = tl.load(codes.value_sizes + key_slot * KEY_TILE + columns)
             scores, base, top = _join_sizes(scores, log2_size, base, top)
 
-        new_top = tl.maximum(top, tl.max(scores, 1) - LIFT)
+        new_top = tl.maximum(top, tl.max(scores, 1) - _LIFT)
         weights = tl.exp2(scores - new_top[:, None])
         shrink = tl.exp2(top - new_top)
         top = new_top
         masses = tl.load(codes.value_masses + key_slot * KEY_TILE + columns)
         mass = mass * shrink + tl.sum(weights * masses[None, :], 1)
-        value = codes.values + key_slot * (KEY_TILE * R.value_width * R.value_room)
+        value = codes.value_codes + key_slot * (KEY_TILE * R.value_width * R.value_room)
         values = tl.load(value + value_channels[None, :] * KEY_TILE + columns[:, None])
-        coded = encode(weights, codes.values, R.values, R.round_by_hand)
-        if R.values == "fp8":
+        coded = encode(weights, codes.value_codes, R.value_format, R.round_by_hand)
+        if R.value_format == "fp8":
             # Two levels: summing inside the dot would stay in Hopper's narrow FP8 accumulator.
             sums = tl.fma(sums, shrink[:, None], tl.dot(coded, values))
         else:

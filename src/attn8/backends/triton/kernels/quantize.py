@@ -1,11 +1,18 @@
 """Quantizes in one pass over each input: descale, RoPE, centre, balance, rotate, round, transpose."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from attn8.backends.triton.kernels.arguments import INFINITY, KEY_TILE, QUERY_SLOT
+from attn8.backends.triton.kernels.arguments import (
+    INFINITY,
+    KEY_TILE,
+    QUERY_SLOT,
+    Codes,
+    Extent,
+    Rotary,
+    Source,
+    Statistics,
+)
 from attn8.backends.triton.kernels.common import (
     binade,
     diagonal,
@@ -18,14 +25,14 @@ from attn8.backends.triton.kernels.common import (
     span,
 )
 
-QUERY_ROWS = tl.constexpr(32)  # Queries for each program.
+QUERY_ROWS = tl.constexpr(64)  # Queries for each program.
 _FP16_TOP = tl.constexpr(1024.0)
 # Sizes of V are relative to the head's usual token. Above this no weight that counts underflows.
 _SMALLEST_SIZE = tl.constexpr(2.0**-40)
 
 
 @triton.jit
-def _rotate(x: Any, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Any:
+def _rotate(x: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """An orthonormal Hadamard transform of each block of up to 64 channels."""
     SIZE: tl.constexpr = 64 if WIDTH > 64 else WIDTH
     index = tl.arange(0, SIZE)
@@ -40,26 +47,31 @@ def _rotate(x: Any, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _top(FORMAT: tl.constexpr, FP8_TOP: tl.constexpr) -> Any:
+def _top(FORMAT: tl.constexpr, FP8_TOP: tl.constexpr) -> tl.tensor:
     return 127.0 if FORMAT == "int8" else FP8_TOP if FORMAT == "fp8" else _FP16_TOP
 
 
 @triton.jit
-def _own_step(descale: Any, DTYPE: tl.constexpr, FP8_TOP: tl.constexpr) -> Any:
+def _own_step(descale: tl.tensor, DTYPE: tl.constexpr, FP8_TOP: tl.constexpr) -> tl.tensor:
     """The step that keeps FP8 codes as they are. Halved, E4M3FN's are FNUZ's."""
     factor: tl.constexpr = 2.0 if DTYPE == "float8_e4m3fn" and FP8_TOP < 448 else 1.0
     return tl.maximum(tl.max(tl.abs(descale), 1) * factor, 1e-37)
 
 
 @triton.jit
-def _note_grain(grain: Any, steps: Any, x: Any) -> None:
+def _note_grain(grain: tl.tensor, steps: tl.tensor, x: tl.tensor) -> None:
     tl.atomic_max(grain, tl.max(steps, 0))
     tl.atomic_max(grain + 1, tl.max(tl.sum(x * x, 1), 0))
 
 
 @triton.jit
 def quantize_queries(
-    query: Any, rotary: Any, extent: Any, statistics: Any, codes: Any, R: tl.constexpr
+    query: Source,
+    rotary: Rotary,
+    extent: Extent,
+    statistics: Statistics,
+    codes: Codes,
+    R: tl.constexpr,
 ) -> None:
     PARTS: tl.constexpr = QUERY_SLOT // QUERY_ROWS
     part, slot = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS % extent.queries.slots
@@ -82,7 +94,9 @@ def quantize_queries(
     gain = tl.load(statistics.query_gain + at)
     key_centre = tl.load(statistics.key_centre + at) * tl.load(statistics.key_gain + at)
     terms = tl.sum(x * gain[None, :] * key_centre[None, :], 1)
-    centre = tl.load(statistics.query_centre + (row * extent.group + head % extent.group) * R.width + channels)
+    centre = tl.load(
+        statistics.query_centre + (row * extent.group + head % extent.group) * R.width + channels
+    )
 
     if R.pass_through:
         descale = read_descale(query, extent.queries, sequence, head, tokens, wanted)
@@ -91,30 +105,48 @@ def quantize_queries(
         steps *= tl.load(statistics.query_gain + row * R.width)
     else:
         x = tl.where((wanted & finite)[:, None], (x - centre[None, :]) * gain[None, :], 0.0)
-        if R.scores != "fp16":
+        if R.score_format != "fp16":
             x = _rotate(x, QUERY_ROWS, R.width)
-        steps = tl.maximum(tl.max(tl.abs(x), 1), 1e-30) / _top(R.scores, R.fp8_top)
+        steps = tl.maximum(tl.max(tl.abs(x), 1), 1e-30) / _top(R.score_format, R.fp8_top)
         if R.heads == "narrow":
             _note_grain(statistics.grain + 4 * row, steps, x)
         x /= steps[:, None]
 
     start = (head * extent.queries.slots + slot).to(tl.int64) * QUERY_SLOT
     to = codes.queries + start * (R.width * R.room) + offsets[:, None] * R.width + channels[None, :]
-    tl.store(to, encode(x, codes.queries, R.scores, R.round_by_hand))
+    tl.store(to, encode(x, codes.queries, R.score_format, R.round_by_hand))
     tl.store(codes.query_steps + start + offsets, tl.where(finite, steps, float("nan")))
     tl.store(codes.query_terms + start + offsets, terms)
 
 
 @triton.jit
 def _quantize_values(
-    value: Any, extent: Any, statistics: Any, codes: Any, sequence: Any, head: Any, tokens: Any,
-    seen: Any, start: Any, R: tl.constexpr,
-) -> Any:  # fmt: skip
+    value: Source,
+    extent: Extent,
+    statistics: Statistics,
+    codes: Codes,
+    sequence: tl.tensor,
+    head: tl.tensor,
+    tokens: tl.tensor,
+    seen: tl.tensor,
+    start: tl.tensor,
+    R: tl.constexpr,
+) -> tl.tensor:
     """Returns the log2 of each token's size: minus infinity if unseen, NaN if not finite."""
     row = sequence * extent.key_heads + head
     offsets, channels = tl.arange(0, KEY_TILE), tl.arange(0, R.value_width)
     x, finite = read_tokens(
-        value, extent.keys, None, sequence, head, tokens, seen, 0, R.value_width, R.value_dtype, False
+        value,
+        extent.keys,
+        None,
+        sequence,
+        head,
+        tokens,
+        seen,
+        0,
+        R.value_width,
+        R.value_dtype,
+        False,
     )
     unit = tl.load(statistics.value_unit + row)
     if R.pass_through:
@@ -126,8 +158,15 @@ def _quantize_values(
         # A power of two changes no digit of a weight. Codes end below 128, which every format holds.
         size = binade(tl.max(tl.abs(x), 1) / unit) / 64
     size = tl.maximum(size, _SMALLEST_SIZE)
-    to = codes.values + start * (R.value_width * R.value_room) + channels[None, :] * KEY_TILE + offsets[:, None]
-    tl.store(to, encode(x / unit / size[:, None], codes.values, R.values, R.round_by_hand))
+    to = (
+        codes.value_codes
+        + start * (R.value_width * R.value_room)
+        + channels[None, :] * KEY_TILE
+        + offsets[:, None]
+    )
+    tl.store(
+        to, encode(x / unit / size[:, None], codes.value_codes, R.value_format, R.round_by_hand)
+    )
 
     log2_size = tl.where(seen, tl.where(finite, tl.log2(size), float("nan")), -INFINITY)
     tl.store(codes.value_sizes + start + offsets, log2_size)
@@ -137,9 +176,15 @@ def _quantize_values(
 
 @triton.jit
 def quantize_keys_and_values(
-    key: Any, value: Any, rotary: Any, extent: Any, seen_keys: Any, statistics: Any, codes: Any,
+    key: Source,
+    value: Source,
+    rotary: Rotary,
+    extent: Extent,
+    seen_keys: tl.tensor,
+    statistics: Statistics,
+    codes: Codes,
     R: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     slot, head = tl.program_id(0) % extent.keys.slots, tl.program_id(0) // extent.keys.slots
     sequence, first = locate(extent.keys, slot, KEY_TILE)
     row = sequence * extent.key_heads + head
@@ -153,19 +198,37 @@ def quantize_keys_and_values(
     tokens = first + offsets
     seen = (tokens >= begin) & (tokens < end)
     if seen_keys is not None:
-        seen &= tl.load(seen_keys + row.to(tl.int64) * extent.keys.tokens + tokens, seen, other=0) != 0
+        seen &= (
+            tl.load(seen_keys + row.to(tl.int64) * extent.keys.tokens + tokens, seen, other=0) != 0
+        )
     start = tl.program_id(0).to(tl.int64) * KEY_TILE
-    log2_size = _quantize_values(value, extent, statistics, codes, sequence, head, tokens, seen, start, R)
+    log2_size = _quantize_values(
+        value, extent, statistics, codes, sequence, head, tokens, seen, start, R
+    )
 
     x, finite = read_tokens(
-        key, extent.keys, rotary, sequence, head, tokens, seen, 0, R.width, R.key_dtype, R.interleaved
+        key,
+        extent.keys,
+        rotary,
+        sequence,
+        head,
+        tokens,
+        seen,
+        0,
+        R.width,
+        R.key_dtype,
+        R.interleaved,
     )
     at = row * R.width + channels
     centre, gain = tl.load(statistics.key_centre + at), tl.load(statistics.key_gain + at)
     conditioned = tl.where((seen & finite)[:, None], (x - centre[None, :]) * gain[None, :], 0.0)
     for member in range(extent.group):
-        query_centre = tl.load(statistics.query_centre + (row * extent.group + member) * R.width + channels)
-        terms = tl.sum(conditioned * (query_centre * tl.load(statistics.query_gain + at))[None, :], 1)
+        query_centre = tl.load(
+            statistics.query_centre + (row * extent.group + member) * R.width + channels
+        )
+        terms = tl.sum(
+            conditioned * (query_centre * tl.load(statistics.query_gain + at))[None, :], 1
+        )
         if not R.sizes_join_late:
             terms += log2_size
         tile = ((head * extent.group + member) * extent.keys.slots + slot).to(tl.int64)
@@ -177,13 +240,13 @@ def quantize_keys_and_values(
         x /= step
         step *= tl.load(statistics.key_gain + row * R.width)
     else:
-        if R.scores != "fp16":
+        if R.score_format != "fp16":
             conditioned = _rotate(conditioned, KEY_TILE, R.width)
-        steps = tl.maximum(tl.max(tl.abs(conditioned), 1), 1e-30) / _top(R.scores, R.fp8_top)
+        steps = tl.maximum(tl.max(tl.abs(conditioned), 1), 1e-30) / _top(R.score_format, R.fp8_top)
         if R.heads == "narrow":
             _note_grain(statistics.grain + 4 * row + 2, steps, conditioned)
         step = tl.max(steps, 0)
         x = conditioned / step
     to = codes.keys + start * (R.width * R.room) + offsets[:, None] * R.width + channels[None, :]
-    tl.store(to, encode(x, codes.keys, R.scores, R.round_by_hand))
+    tl.store(to, encode(x, codes.keys, R.score_format, R.round_by_hand))
     tl.store(codes.key_steps + tl.program_id(0), step)

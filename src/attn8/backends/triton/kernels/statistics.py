@@ -1,21 +1,26 @@
 """Chooses, from a sample of a head's tokens, how to centre and scale them."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from attn8.backends.triton.kernels.arguments import INFINITY, SAMPLE
+from attn8.backends.triton.kernels.arguments import (
+    INFINITY,
+    SAMPLE,
+    Extent,
+    Rotary,
+    Source,
+    Statistics,
+)
 from attn8.backends.triton.kernels.common import binade, diagonal, keys_in_reach, read_tokens, span
 
 
 @triton.jit
-def _spread_evenly(begin: Any, end: Any) -> Any:
+def _spread_evenly(begin: tl.tensor, end: tl.tensor) -> tl.tensor:
     return begin + (tl.arange(0, SAMPLE).to(tl.int64) * (end - begin) // SAMPLE).to(tl.int32)
 
 
 @triton.jit
-def _moments(x: Any) -> Any:
+def _moments(x: tl.tensor) -> tl.tuple:
     """The centre and spread of each channel, and the median size of a token."""
     size = tl.max(tl.abs(x), 1)
     usable = size > 0
@@ -31,7 +36,7 @@ def _moments(x: Any) -> Any:
 
 
 @triton.jit
-def _root_size(spread: Any, median: Any, width: Any) -> Any:
+def _root_size(spread: tl.tensor, median: tl.tensor, width: tl.tensor) -> tl.tensor:
     """No channel counts as very quiet: the sample may have missed its peaks."""
     floor = tl.maximum(tl.sum(spread / width, 0) / 16, tl.where(median > 0, median * 1e-5, 1.0))
     return tl.sqrt(tl.maximum(spread, floor))
@@ -39,9 +44,17 @@ def _root_size(spread: Any, median: Any, width: Any) -> Any:
 
 @triton.jit
 def take_statistics(
-    query: Any, key: Any, value: Any, rotary: Any, extent: Any, key_sample: Any, statistics: Any,
-    root_scale: Any, sign: Any, R: tl.constexpr,
-) -> None:  # fmt: skip
+    query: Source,
+    key: Source,
+    value: Source,
+    rotary: Rotary,
+    extent: Extent,
+    key_sample: tl.tensor,
+    statistics: Statistics,
+    root_scale: tl.tensor,
+    sign: tl.tensor,
+    R: tl.constexpr,
+) -> None:
     """One program for each sequence and key head."""
     row = tl.program_id(0)
     sequence, head = row // extent.key_heads, row % extent.key_heads
@@ -68,7 +81,17 @@ def take_statistics(
         tokens = tl.load(key_sample + row * SAMPLE + tl.arange(0, SAMPLE))
     seen = (tokens >= begin) & (tokens < end)
     x, _finite = read_tokens(
-        key, extent.keys, rotary, sequence, head, tokens, seen, 0, R.width, R.key_dtype, R.interleaved
+        key,
+        extent.keys,
+        rotary,
+        sequence,
+        head,
+        tokens,
+        seen,
+        0,
+        R.width,
+        R.key_dtype,
+        R.interleaved,
     )
     centre, spread, median = _moments(x)
     tl.store(statistics.key_centre + row * R.width + channels, centre * (not R.pass_through))
@@ -76,14 +99,26 @@ def take_statistics(
     if R.pass_through:
         balance, signs = tl.full([R.width], 1.0, tl.float32), 1.0
     else:
-        balance = _root_size(spread, median, key.width) / _root_size(query_spread, query_median, key.width)
+        balance = _root_size(spread, median, key.width) / _root_size(
+            query_spread, query_median, key.width
+        )
         # Irregular signs, so that the rotation does not gather a regular pattern in one channel.
         signs = tl.where(((channels * channels * 7 + channels * 3) >> 3) % 5 < 2, -1.0, 1.0)
     tl.store(statistics.query_gain + row * R.width + channels, signs * sign * root_scale * balance)
     tl.store(statistics.key_gain + row * R.width + channels, signs * root_scale / balance)
 
     values, _finite = read_tokens(
-        value, extent.keys, None, sequence, head, tokens, seen, 0, R.value_width, R.value_dtype, False
+        value,
+        extent.keys,
+        None,
+        sequence,
+        head,
+        tokens,
+        seen,
+        0,
+        R.value_width,
+        R.value_dtype,
+        False,
     )
     value_centre, _spread, median = _moments(values)
     at = row * R.value_width + value_channels

@@ -1,0 +1,1 @@
+"""The benchmark suite: a config, a runner and a result."""

@@ -1,0 +1,154 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.progress import Progress, TextColumn
+from typer import Option
+
+if TYPE_CHECKING:
+    from attn8.bench.config import Config
+
+app = typer.Typer(help="Measure speed.", no_args_is_help=True)
+
+Baseline = Annotated[str, Option(help="An arm, such as sdpa. ARM@PYTHON runs another interpreter.")]
+Tests = Annotated[list[str] | None, Option("--test", help="An arm to compare. May be repeated.")]
+Out = Annotated[Path | None, Option(help="The result file. An unfinished one is resumed.")]
+Fresh = Annotated[bool, Option("--fresh", help="Replace whatever is at --out.")]
+Dtype = Annotated[str, Option(help="float32, bfloat16 or float16.")]
+Backend = Annotated[str | None, Option(help="Force attn8's backend, even where it would fall back.")]
+Processes = Annotated[int, Option(help="Fresh processes for each arm.")]
+Timeout = Annotated[float, Option(help="Seconds that a worker may take to answer.")]
+
+
+@app.command()
+def kernel(
+    shape: Annotated[list[str] | None, Option(help="B,H,L,S,D. May be repeated.")] = None,
+    preset: Annotated[
+        list[str] | None,
+        Option(help="vit, bert, dinov2, whisper, flux, video-vae, llm-prefill, decode or block-scale."),
+    ] = None,
+    baseline: Baseline = "sdpa",
+    test: Tests = None,
+    dtype: Dtype = "float32",
+    causal: Annotated[bool, Option("--causal")] = False,
+    mask: Annotated[str, Option(help="none, padding, dense or additive.")] = "none",
+    kv_heads: int | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+    prepared: Annotated[bool, Option("--prepared", help="Leave quantizing out of attn8's time.")] = False,
+    backend: Backend = None,
+    processes: Processes = 5,
+    seconds: Annotated[float, Option(help="Of samples in each process.")] = 0.5,
+    timeout: Timeout = 600,
+    out: Out = None,
+    fresh: Fresh = False,
+) -> None:
+    """Time attention alone, beside its error."""
+    from attn8.bench.config import checked_config
+
+    shared = _given(
+        dtype=dtype, causal=causal, mask=mask, kv_heads=kv_heads, threads=threads, device=device,
+        prepared=prepared, backend=backend,
+    )  # fmt: skip
+    tables = [{"shape": each} for each in shape or []] + [{"preset": each} for each in preset or []]
+    config = checked_config(
+        {
+            "baseline": baseline,
+            "tests": test or ["auto", "int16"],
+            "processes": processes,
+            "seconds": seconds,
+            "timeout": timeout,
+            "kernel": [table | shared for table in tables or [{"preset": "dinov2"}]],
+        }
+    )
+    _refuse_invalid(config)
+    _run(config, out, fresh)
+
+
+@app.command()
+def model(
+    name: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
+    baseline: Baseline = "sdpa",
+    test: Tests = None,
+    batch: Annotated[int, Option("--batch-size", "--batch")] = 1,
+    length: Annotated[int | None, Option("--input-length", "--length", help="Tokens, or pixels a side.")] = None,
+    generate: Annotated[int, Option(help="Tokens to generate; 0 for one forward pass.")] = 0,
+    dtype: Dtype = "float32",
+    compile_mode: Annotated[str, Option("--compile", help="none, default, reduce-overhead or max-autotune.")] = "none",
+    hub_kernels: bool = False,
+    warmup: int = 1,
+    iterations: int = 3,
+    threads: int | None = None,
+    device: str = "cpu",
+    backend: Backend = None,
+    processes: Processes = 3,
+    interleave: Annotated[bool, Option(help="Off holds one arm's model in memory at a time.")] = True,
+    timeout: Timeout = 600,
+    out: Out = None,
+    fresh: Fresh = False,
+) -> None:
+    """Time a transformers model."""
+    from transformers import AutoConfig
+
+    from attn8.bench.config import checked_config
+    from attn8.measure.hub import load_pretrained
+
+    table = _given(
+        name=name, batch=batch, length=length, generate=generate, dtype=dtype, compile=compile_mode,
+        hub_kernels=hub_kernels, warmup=warmup, iterations=iterations, threads=threads,
+        device=device, backend=backend,
+    )  # fmt: skip
+    config = checked_config(
+        {
+            "baseline": baseline,
+            "tests": test or ["auto"],
+            "processes": processes,
+            "timeout": timeout,
+            "interleave": interleave,
+            "model": [table],
+        }
+    )
+    load_pretrained(AutoConfig.from_pretrained, name)
+    _run(config, out, fresh)
+
+
+@app.command()
+def run(
+    config: Annotated[Path, typer.Argument(help="A sweep in TOML, or a result to repeat.")],
+    out: Annotated[Path | None, Option(help="By default the config's name with .result.json.")] = None,
+    fresh: Fresh = False,
+) -> None:
+    """Run a sweep, or resume one."""
+    from attn8.bench.config import load_config
+
+    _run(load_config(config), out or config.with_suffix(".result.json"), fresh)
+
+
+def _given(**settings: Any) -> dict[str, Any]:
+    return {name: x for name, x in settings.items() if x is not None and x is not False}
+
+
+def _refuse_invalid(config: "Config") -> None:
+    for case in config.cases():
+        if reason := case.why_invalid():
+            raise ValueError(reason)
+
+
+def _run(config: "Config", out: Path | None, fresh: bool) -> None:
+    from attn8.bench import runner, summary
+    from attn8.measure.report import as_text
+
+    columns = TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:]
+    try:
+        with Progress(*columns, transient=True) as progress:
+            task = progress.add_task("starting", total=len(config.cases()) * config.processes)
+            result = runner.run(config, out, fresh, lambda label: progress.update(task, description=label, advance=1))
+    except KeyboardInterrupt:
+        print(f"Interrupted. Finished cases are in {out}; the same command resumes." if out else "Interrupted.")
+        raise typer.Exit(130) from None
+    print(as_text(summary.report(result)))
+    if out is not None:
+        print(f"Saved {out}")
+    statuses = {cell["status"] for entry in result["entries"] for cell in entry["cells"]}
+    if "ok" not in statuses:
+        raise typer.Exit(1)

@@ -1,0 +1,87 @@
+"""The ways to run attention that every command compares, under the same names."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from attn8.dispatch.record import Call
+from attn8.integrations.apply import apply, named_modules, remove
+from attn8.integrations.intercept import Site, this_thread
+from attn8.integrations.wrap import site_of, unwrap, wrap
+from attn8.measure.peers import ANYWHERE, ON_GPUS, Attention, Inputs, UnavailableError
+from attn8.measure.runtimes import RUNTIMES
+
+OWN = ("auto", "int8", "int16", "fp8")
+FOR_MODELS = (*OWN, *ANYWHERE, *ON_GPUS)
+FOR_KERNELS = (*FOR_MODELS, *RUNTIMES)
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def check_name(what: str, name: object, known: Iterable[str]) -> None:
+    known = list(known)
+    if name not in known:
+        close = difflib.get_close_matches(str(name), known, 1)
+        hint = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(known)}"
+        raise ValueError(f"unknown {what} {name!r}; {hint}")
+
+
+def usable_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise ValueError(f"unknown device {name!r}; use cpu, cuda or cuda:N") from None
+    if device.type != "cpu" and (device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()):
+        raise UnavailableError(f"there is no device {name}")
+    return device
+
+
+def peer(name: str, device: torch.device) -> Attention:
+    if name in ON_GPUS and device.type != "cuda":
+        raise UnavailableError("it needs a GPU")
+    return (ANYWHERE | ON_GPUS)[name]
+
+
+@dataclass
+class _PeerSite(Site):
+    """Sends a module's attention to another library."""
+
+    attention: Any = None
+
+    def attend(  # type: ignore[override]
+        self, query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0,
+        is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False, **options: Any,
+    ) -> Any:  # fmt: skip
+        if options or dropout_p or query.ndim != 4:
+            raise UnavailableError("the model's attention has options that this arm lacks")
+        if not torch.compiler.is_compiling() and this_thread.tally is not None:
+            this_thread.tally.calls += 1
+            this_thread.tally.all_short = False
+        return self.attention(Inputs(query, key, value, attn_mask, is_causal, scale))
+
+
+@contextmanager
+def model_arm(model: Any, name: str, device: torch.device, **own_options: Any) -> Iterator[None]:
+    """Runs the attention of a model or pipeline as this arm does. "sdpa" leaves it untouched."""
+    try:
+        if name in OWN:
+            apply(model, precision=name, **own_options)
+        elif name != "sdpa":
+            attention = peer(name, device)
+            for _, module in named_modules(apply(model)):
+                if site_of(module) is not None:
+                    unwrap(module)
+                    wrap(module, _PeerSite(attention=attention), False)
+        yield
+    finally:
+        remove(model)
+
+
+def coverage(calls: list[Call]) -> dict[str, Any]:
+    """How many calls really ran in low precision, and why the others did not."""
+    reasons = Counter(call.fallback or "exact by choice" for call in calls if call.backend == "torch")
+    return {"calls": len(calls), "low_precision": len(calls) - reasons.total(), "fallbacks": dict(reasons)}

@@ -1,0 +1,92 @@
+"""The result file that benchmarks and evaluations share."""
+
+import hashlib
+import json
+import math
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from attn8.measure.environment import describe_environment
+from attn8.spec.files import read_versioned_json, write_atomically
+
+FORMAT, VERSION = "attn8-result", 1
+Result = dict[str, Any]
+
+
+def load_result(path: Path) -> Result:
+    result = read_versioned_json(path, FORMAT, VERSION)
+    for key, kind in (("kind", str), ("config", dict), ("environment", dict), ("entries", list)):
+        if not isinstance(result.get(key), kind):
+            raise ValueError(f"{path} is damaged: it has no {key!r}")
+    return result
+
+
+def save_result(result: Result, path: Path | None) -> None:
+    if path is not None:
+        write_atomically(path, json.dumps(_finite(result), indent=1) + "\n")
+
+
+def open_result(kind: str, config: dict[str, Any], path: Path | None, fresh: bool) -> Result:
+    """The unfinished result of the same config on the same machine, or else a new one.
+
+    Nothing else at the path is replaced, except a finished result, unless `fresh` is set.
+    """
+    digest = hashlib.sha256(json.dumps([kind, config], sort_keys=True).encode()).hexdigest()[:16]
+    environment = describe_environment()
+    if path is not None and path.exists() and path.stat().st_size and not fresh:
+        try:
+            old = load_result(path)
+        except ValueError as error:
+            raise ValueError(f"{error}; choose another --out, or replace it with --fresh") from None
+        if not old.get("complete") and old["entries"]:
+            if old.get("config_hash") == digest and not machine_differences(old["environment"], environment):
+                return old
+            raise ValueError(
+                f"{path} holds an unfinished run of another config or machine; "
+                "choose another --out, or replace it with --fresh"
+            )
+    result = {
+        "format": FORMAT,
+        "version": VERSION,
+        "kind": kind,
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "complete": False,
+        "config": config,
+        "config_hash": digest,
+        "environment": environment,
+        "entries": [],
+    }
+    if path is not None and not path.exists():
+        save_result(result, path)  # A path that cannot be written fails now, not after the work.
+    return result
+
+
+def machine_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    def traits(environment: dict[str, Any]) -> dict[str, Any]:
+        cpu = environment["cpu"]
+        names = ("name", "cores", "threads", "selected", "torch_capability")
+        return {f"CPU {name}": cpu[name] for name in names} | {"GPUs": environment["gpus"]}
+
+    before, after = traits(old), traits(new)
+    return [f"{name}: {x} against {after[name]}" for name, x in before.items() if x != after[name]]
+
+
+def describe_run(result: Result) -> list[str]:
+    environment = result["environment"]
+    cpu = environment["cpu"]
+    packages = ", ".join(f"{name} {version}" for name, version in environment["packages"].items() if version)
+    notes = [
+        ", ".join([cpu["name"], f"{cpu['threads']} threads", f"kernel {cpu['selected']}", *environment["gpus"]]),
+        packages,
+    ]
+    return notes if result.get("complete") else [*notes, "Unfinished: run the same command to resume."]
+
+
+def _finite(x: Any) -> Any:
+    """JSON has no NaN or infinity; null stands for both."""
+    if isinstance(x, dict):
+        return {key: _finite(item) for key, item in x.items()}
+    if isinstance(x, list | tuple):
+        return [_finite(item) for item in x]
+    return None if isinstance(x, float) and not math.isfinite(x) else x

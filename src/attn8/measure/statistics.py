@@ -1,0 +1,47 @@
+"""Ratios with a confidence interval."""
+
+import math
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+CONFIDENCE = 0.99
+
+
+class Ratio(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    @property
+    def verdict(self) -> str:
+        return "faster" if self.low > 1 else "slower" if self.high < 1 else "no clear difference"
+
+    def __str__(self) -> str:
+        interval = f" ({self.low:.2f} to {self.high:.2f})" if math.isfinite(self.high) else ""
+        return f"{self.value:.2f}x{interval}"
+
+
+def _ratio(log_ratio: float, error: float, freedom: float) -> Ratio:
+    from scipy.stats import t
+
+    margin = min(700.0, error * float(t.ppf((1 + CONFIDENCE) / 2, freedom)))
+    return Ratio(math.exp(log_ratio), math.exp(log_ratio - margin), math.exp(log_ratio + margin))
+
+
+def paired(speedups: list[float]) -> Ratio:
+    """From one speed-up for each pair of processes: samples within a process are not independent."""
+    logs = [math.log(x) for x in speedups]
+    if len(logs) < 2:
+        return Ratio(speedups[0], 0, math.inf)
+    return _ratio(fmean(logs), stdev(logs) / math.sqrt(len(logs)), len(logs) - 1)
+
+
+def unpaired(old_seconds: list[float], new_seconds: list[float]) -> Ratio:
+    """Welch's interval for old over new, from one time for each process."""
+    sides = [[math.log(x) for x in side] for side in (old_seconds, new_seconds)]
+    log_ratio = fmean(sides[0]) - fmean(sides[1])
+    if min(map(len, sides)) < 2:
+        return Ratio(math.exp(log_ratio), 0, math.inf)
+    variances = [max(stdev(side) ** 2 / len(side), 1e-30) for side in sides]
+    freedom = sum(variances) ** 2 / sum(v**2 / (len(side) - 1) for v, side in zip(variances, sides, strict=True))
+    return _ratio(log_ratio, math.sqrt(sum(variances)), freedom)
