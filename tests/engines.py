@@ -12,7 +12,9 @@ TRITON_DEVICE = os.environ.get("ATTN8_TEST_TRITON")
 
 def moved(x, device):
     if isinstance(x, attn8.Quantized):
-        return attn8.Quantized(x.data.to(device), x.descale.to(device), block=x.block, zero_point=x.zero_point)
+        return attn8.Quantized(
+            x.data.to(device), x.descale.to(device), block=x.block, zero_point=x.zero_point
+        )
     if isinstance(x, attn8.Rope):
         return attn8.Rope(x.cos.to(device), x.sin.to(device), x.interleaved)
     if isinstance(x, tuple):

@@ -26,7 +26,9 @@ class StubDriver:
     def get_current_target(self):
         if self.architecture.startswith("sm_"):
             return GPUTarget("cuda", int(self.architecture[3:]), 32)
-        return GPUTarget("hip", self.architecture, 64 if self.architecture.startswith("gfx9") else 32)
+        return GPUTarget(
+            "hip", self.architecture, 64 if self.architecture.startswith("gfx9") else 32
+        )
 
 
 def compile_for(architecture, problem, tile=None, only=None):

@@ -49,7 +49,8 @@ def emulation(q, k, v, precision, is_causal):
 
     q_codes = rounded(((q - q_centre) * balance @ rotation)[:, None])[:, 0]
     k_codes = torch.cat([rounded(tile) for tile in ((k - k_centre) / balance @ rotation).split(64)])
-    size = 2 ** (v - v_centre).abs().amax(1).log2().floor() / 64
+    token = torch.arange(len(v))
+    size = (v - v_centre).abs().amax(1) / (64 + (39 * token + 25 * (token // 64)) % 64)
     scores = (q_codes @ k_codes.T + (k - k_centre) @ q_centre) / 8 + size.log()
     if is_causal:
         scores = scores.masked_fill(torch.ones_like(scores).triu(1) > 0, -torch.inf)
@@ -70,11 +71,16 @@ def test_the_kernels_make_the_errors_of_their_emulation(precision, is_causal):
     assert head_error(out, want) < 0.35 * head_error(out, attention64(q, k, v, None, is_causal)[0])
 
 
-@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"window": (70, 3), "softcap": 9.0}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"is_causal": True}, {"window": (70, 3), "softcap": 9.0}], ids=str
+)
 def test_the_query_tile_changes_no_byte(options):
     q, k, v = inputs(200, 200)
     q[:, 1] *= 8
-    small, large = (run((q, k, v), tile=tile, **options) for tile in (tiles.Tile(64, 4, 2), tiles.Tile(128, 8, 2)))
+    small, large = (
+        run((q, k, v), tile=tile, **options)
+        for tile in (tiles.Tile(64, 4, 2), tiles.Tile(128, 8, 2))
+    )
     assert torch.equal(small, large)
 
 
@@ -104,11 +110,20 @@ def test_every_fp8_code_is_decoded_as_torch_does(name):
     with backend._on(DEVICE):
         convert[(1,)](codes, out, name, "fp16")
     want = codes.view(getattr(torch, name)).float()
-    torch.testing.assert_close(out, want.where(want.isfinite(), torch.nan), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        out, want.where(want.isfinite(), torch.nan), rtol=0, atol=0, equal_nan=True
+    )
 
 
 def test_rounding_by_hand_is_torchs():
-    x = torch.arange(-32768, 32768).short().view(torch.float16).float().nan_to_num().clamp(-448, 448)
+    x = (
+        torch.arange(-32768, 32768)
+        .short()
+        .view(torch.float16)
+        .float()
+        .nan_to_num()
+        .clamp(-448, 448)
+    )
     out = torch.empty_like(x, device=DEVICE)
     with backend._on(DEVICE):
         convert[(256,)](x.to(DEVICE), out, "float32", "fp8")
@@ -136,7 +151,9 @@ def test_fullgraph_compile():
         return attn8.attention(q, k, v, is_causal=True, backend="triton")
 
     tensors = moved(inputs(70, 70, heads=1), DEVICE)
-    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(*tensors), layer(*tensors))
+    assert torch.equal(
+        torch.compile(layer, fullgraph=True, backend="aot_eager")(*tensors), layer(*tensors)
+    )
 
 
 @pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
@@ -156,4 +173,6 @@ def test_cuda_graph_replay_without_host_synchronisation():
 @pytest.mark.parametrize("precision", ["auto", "fp8"])
 def test_128k_keys(precision):
     q, k, v = inputs(128, 131072, 128, heads=1)
-    Engine("triton", None, precision, TRITON_DEVICE).check(q, k, v + torch.linspace(-1, 3, 131072)[:, None])
+    Engine("triton", None, precision, TRITON_DEVICE).check(
+        q, k, v + torch.linspace(-1, 3, 131072)[:, None]
+    )

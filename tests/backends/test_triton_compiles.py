@@ -68,7 +68,9 @@ def test_quantizers_and_all_fp8(architecture):
 def test_every_option_at_once(architecture):
     table = torch.ones(256, 32)
     options = {"softcap": 9.0, "sinks": torch.ones(2), "return_lse": True, "window": (9, 9)}
-    with_floats = problem_with(64, attn_mask=torch.ones(256, 256), rope=attn8.Rope(table, table), **options)
+    with_floats = problem_with(
+        64, attn_mask=torch.ones(256, 256), rope=attn8.Rope(table, table), **options
+    )
     x = attn8.quantize(torch.ones(1, 2, 256, 64))
     packed = describe(x, x, x, **options)[0]
     packed.query_offsets = packed.key_offsets = torch.tensor([0, 256])

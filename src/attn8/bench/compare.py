@@ -36,7 +36,16 @@ def compare(old: Result, new: Result, tolerance: float) -> tuple[Report, int]:
         ratio = unpaired(process_times(before[key][1]), process_times(cell))
         regressions += ratio.high < 1 and 1 / ratio.value > 1 + tolerance
         same = before[key][1]["facts"]["hash"] == cell["facts"]["hash"]
-        rows.append(row | {"new over old": str(ratio), "verdict": ratio.verdict, "output": "same" if same else "differs"})
+        rows.append(
+            row
+            | {
+                "new over old": str(ratio),
+                "verdict": ratio.verdict,
+                "output": "same" if same else "differs",
+            }
+        )
     differences = machine_differences(old["environment"], new["environment"])
     notes = [f"warning: the machines differ in {difference}" for difference in differences]
-    return Report("attn8 comparison", [*notes, f"Regressions: {regressions}"], Table("Cells", rows)), regressions
+    return Report(
+        "attn8 comparison", [*notes, f"Regressions: {regressions}"], Table("Cells", rows)
+    ), regressions

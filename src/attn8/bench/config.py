@@ -73,7 +73,11 @@ class KernelCase(_Case, frozen=True):
 
     @property
     def label(self) -> str:
-        implied = [name for name, x in PRESETS.get(self.preset or "", {}).items() if getattr(self, name) == x]
+        implied = [
+            name
+            for name, x in PRESETS.get(self.preset or "", {}).items()
+            if getattr(self, name) == x
+        ]
         words = [self.preset or "", self.shape, *self._other_settings("preset", "shape", *implied)]
         return " ".join(words).strip()
 
@@ -128,11 +132,15 @@ class Config(BaseModel, extra="forbid"):
 
     def cases(self) -> list[Case]:
         """Every combination of the values that each table lists."""
-        tables = [(KernelCase, table) for table in self.kernel] + [(ModelCase, table) for table in self.model]
+        tables = [(KernelCase, table) for table in self.kernel] + [
+            (ModelCase, table) for table in self.model
+        ]
         choices = [{key: _choices(key, x) for key, x in table.items()} for _, table in tables]
         count = sum(math.prod(map(len, table.values())) for table in choices)
         if not 1 <= count <= MOST_CASES:
-            raise ValueError(f"the [kernel] and [model] tables give {count:,} cases; the limit is 1 to {MOST_CASES:,}")
+            raise ValueError(
+                f"the [kernel] and [model] tables give {count:,} cases; the limit is 1 to {MOST_CASES:,}"
+            )
         cases: list[Case] = []
         for (kind, _), table in zip(tables, choices, strict=True):
             for values in itertools.product(*table.values()):
@@ -159,7 +167,9 @@ def parse(kind: type[Settings], settings: dict[str, Any]) -> Settings:
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         given = "" if first["type"] == "missing" else f" = {first['input']!r}"
-        raise ValueError(f"{first['loc'][0]}{given}: {first['msg'].removeprefix('Value error, ')}") from None
+        raise ValueError(
+            f"{first['loc'][0]}{given}: {first['msg'].removeprefix('Value error, ')}"
+        ) from None
 
 
 def checked_config(settings: dict[str, Any]) -> Config:

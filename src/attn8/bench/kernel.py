@@ -36,7 +36,9 @@ class KernelBench:
         inputs = _generate(case, device)
         copies = 1
         if device.type != "cpu":
-            copies = min(64, math.ceil(_BEYOND_ANY_GPU_CACHE / sum(x.nbytes for x in inputs.tensors)))
+            copies = min(
+                64, math.ceil(_BEYOND_ANY_GPU_CACHE / sum(x.nbytes for x in inputs.tensors))
+            )
         self._inputs = inputs
         others = [_with(inputs, [x.clone() for x in inputs.tensors]) for _ in range(copies - 1)]
         self._calls = itertools.cycle([_bind(case, arm, x) for x in (inputs, *others)])
@@ -68,7 +70,9 @@ class KernelBench:
         if self._case.fp8_inputs:
             x = _with(x, [quantize(tensor).dequantize() for tensor in x.tensors])
         queries, keys = x.query.shape[2], x.key.shape[2]
-        rows = torch.linspace(0, queries - 1, min(queries, _CHECKED_ROWS), device=self._device).long()
+        rows = torch.linspace(
+            0, queries - 1, min(queries, _CHECKED_ROWS), device=self._device
+        ).long()
         errors = []
         for end in (0, -1):
             query, key, value = (tensor[end, end].double() for tensor in x.tensors)
@@ -105,7 +109,11 @@ def _bind(case: KernelCase, arm: str, x: Inputs) -> Callable[[], Any]:
     if arm in arms.OWN:
         arguments: list[Any] = [*(coded or x.tensors), x.mask, 0.0, x.causal, None, x.grouped]
         options: dict[str, Any] = {"precision": arm, "backend": case.backend}
-        return prepare(*arguments, **options).run if case.prepared else partial(attention, *arguments, **options)
+        return (
+            prepare(*arguments, **options).run
+            if case.prepared
+            else partial(attention, *arguments, **options)
+        )
     if arm in RUNTIMES:
         if coded:
             raise UnavailableError("it is not measured on FP8 inputs")

@@ -45,7 +45,9 @@ class ModelBench:
         self._inputs = _inputs(self._model, case)
         self._applied = contextlib.ExitStack()
         if arm not in _NATIVE:
-            self._applied.enter_context(arms.model_arm(self._model, arm, device, backend=case.backend))
+            self._applied.enter_context(
+                arms.model_arm(self._model, arm, device, backend=case.backend)
+            )
         if case.compile != "none":
             self._model.forward = torch.compile(self._model.forward, mode=case.compile)
 
@@ -93,7 +95,11 @@ class ModelBench:
         def timed_interface(*names: Any) -> Any:
             def timed(*args: Any, **kwargs: Any) -> Any:
                 results = []
-                seconds.append(time_call(lambda: results.append(look_up(*names)(*args, **kwargs)), self._device))
+                seconds.append(
+                    time_call(
+                        lambda: results.append(look_up(*names)(*args, **kwargs)), self._device
+                    )
+                )
                 return results[0]
 
             return timed
@@ -110,7 +116,9 @@ def _load(case: ModelCase, arm: str) -> Any:
         kind = transformers.AutoModelForCausalLM
     elif case.generate:
         speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
-        kind = transformers.AutoModelForSpeechSeq2Seq if speech else transformers.AutoModelForSeq2SeqLM
+        kind = (
+            transformers.AutoModelForSpeechSeq2Seq if speech else transformers.AutoModelForSeq2SeqLM
+        )
     return load_pretrained(
         kind.from_pretrained, case.name, dtype=arms.DTYPES[case.dtype],
         attn_implementation=_NATIVE.get(arm), use_kernels=case.hub_kernels,
@@ -128,11 +136,15 @@ def _inputs(model: Any, case: ModelCase) -> dict[str, Any]:
         length = case.length or min(_USUAL_TOKENS, limit - case.generate)
         if not 0 < length <= limit - case.generate:
             raise UnavailableError(f"the model takes {limit} tokens, input and generated together")
-        tokens = torch.randint(text.vocab_size // 4, text.vocab_size // 2, (case.batch, length), device=model.device)
+        tokens = torch.randint(
+            text.vocab_size // 4, text.vocab_size // 2, (case.batch, length), device=model.device
+        )
         inputs = {name: tokens, "attention_mask": torch.ones_like(tokens)}
     elif name == "pixel_values":
         side = case.length or config.image_size
-        inputs = {name: torch.randn(case.batch, getattr(config, "num_channels", 3), side, side, **floats)}
+        inputs = {
+            name: torch.randn(case.batch, getattr(config, "num_channels", 3), side, side, **floats)
+        }
         if side != config.image_size and config.model_type != "dinov2":
             inputs["interpolate_pos_encoding"] = True
     elif name == "input_features":
@@ -143,5 +155,7 @@ def _inputs(model: Any, case: ModelCase) -> dict[str, Any]:
     else:
         raise UnavailableError(f"attn8 cannot make up the model's {name}")
     if config.is_encoder_decoder and not case.generate:
-        inputs["decoder_input_ids"] = torch.zeros(case.batch, 1, dtype=torch.long, device=model.device)
+        inputs["decoder_input_ids"] = torch.zeros(
+            case.batch, 1, dtype=torch.long, device=model.device
+        )
     return inputs

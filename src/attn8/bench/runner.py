@@ -31,14 +31,18 @@ def run(config: Config, out: Path | None, fresh: bool, advance: Callable[[str], 
             continue
         reason = case.why_invalid()
         status = "skipped" if reason else "ok"
-        cells = [{"arm": arm, "status": status, "reason": reason, "processes": []} for arm in config.arms]
+        cells = [
+            {"arm": arm, "status": status, "reason": reason, "processes": []} for arm in config.arms
+        ]
         for number in range(config.processes):
             order = cells[:: -1 if number % 2 else 1]
             for group in [order] if config.interleave else [[cell] for cell in order]:
                 _run_round(config, case, [cell for cell in group if cell["status"] == "ok"])
             advance(case.label)
         kind = "kernel" if isinstance(case, KernelCase) else "model"
-        result["entries"].append({"kind": kind, "label": case.label, "case": case.model_dump(), "cells": cells})
+        result["entries"].append(
+            {"kind": kind, "label": case.label, "case": case.model_dump(), "cells": cells}
+        )
         save_result(result, out)
     result["complete"] = True
     save_result(result, out)
@@ -53,7 +57,9 @@ class _Turns:
         self.arm, _, python = cell["arm"].partition("@")
         self._worker = None
         try:
-            self._worker = Worker(str(Path(python or sys.executable).expanduser()), "attn8.bench.worker", timeout)
+            self._worker = Worker(
+                str(Path(python or sys.executable).expanduser()), "attn8.bench.worker", timeout
+            )
         except WorkerError as error:
             cell.update(status="failed", reason=str(error))
 
@@ -81,11 +87,15 @@ def _run_round(config: Config, case: Case, cells: list[Cell]) -> None:
     else:
         kind, count, seconds = "model", case.iterations, 0.0
     with contextlib.ExitStack() as stack:
-        arms = [stack.enter_context(contextlib.closing(_Turns(cell, config.timeout))) for cell in cells]
+        arms = [
+            stack.enter_context(contextlib.closing(_Turns(cell, config.timeout))) for cell in cells
+        ]
         for arm in arms:  # All have finished importing before any is measured.
             arm.cell["worker"] = arm.ask(do="identify")
         for arm in arms:
-            arm.cell["facts"] = arm.ask(do="load", kind=kind, case=case.model_dump(), arm=arm.arm).get("facts")
+            arm.cell["facts"] = arm.ask(
+                do="load", kind=kind, case=case.model_dump(), arm=arm.arm
+            ).get("facts")
         for turn in range(count):
             for arm in arms[:: -1 if turn % 2 else 1]:
                 time.sleep(_SETTLE)

@@ -33,7 +33,9 @@ def speedup(baseline: Cell, test: Cell) -> statistics.Ratio | None:
 
 
 def _samples(cell: Cell, figure: str) -> list[float]:
-    return [s[figure] for process in cell["processes"] for turn in process for s in turn if figure in s]
+    return [
+        s[figure] for process in cell["processes"] for turn in process for s in turn if figure in s
+    ]
 
 
 def _scaled(x: float | None, factor: float) -> float | None:
@@ -55,7 +57,9 @@ def _row(entry: dict[str, Any], cell: Cell) -> dict[str, Any]:
         "ms": seconds * 1e3,
         "speed-up": ratio and str(ratio),
         "verdict": ratio and ratio.verdict,
-        "error %": "not finite" if facts.get("error", 0) is None else _scaled(facts.get("error"), 100),
+        "error %": "not finite"
+        if facts.get("error", 0) is None
+        else _scaled(facts.get("error"), 100),
         "TOPS": _scaled(facts.get("operations"), 1e-12 / seconds),
         "first token ms": typical("first_token", 1e3),
         "between tokens ms": typical("between_tokens", 1e3),
@@ -101,10 +105,15 @@ def _pictures(result: Result) -> list[Picture]:
         for arm, points in by_arm.items():
             keys = [int(entry["case"]["shape"].split(",")[3]) for entry, _, _ in points]
             ratios = [ratio for _, _, ratio in points]
-            margins = [[r.value - r.low for r in ratios], [min(r.high - r.value, r.value) for r in ratios]]
+            margins = [
+                [r.value - r.low for r in ratios],
+                [min(r.high - r.value, r.value) for r in ratios],
+            ]
             axes.errorbar(keys, [r.value for r in ratios], margins, fmt="o", capsize=3, label=arm)
         axes.axhline(1, color="grey", linewidth=1)
-        axes.set(xlabel="keys", ylabel=f"speed-up over {result['config']['baseline']}", ylim=(0, None))
+        axes.set(
+            xlabel="keys", ylabel=f"speed-up over {result['config']['baseline']}", ylim=(0, None)
+        )
         axes.legend()
 
     def error_against_speed(axes: Any) -> None:
@@ -121,7 +130,10 @@ def _pictures(result: Result) -> list[Picture]:
 
     pictures = []
     if by_arm:
-        pictures += [plot("Speed-up over length", over_length), plot("Error against speed", error_against_speed)]
+        pictures += [
+            plot("Speed-up over length", over_length),
+            plot("Error against speed", error_against_speed),
+        ]
     if spreads:
         pictures.append(plot("Spread of the samples", spread, min(200, 1 + 0.28 * len(spreads))))
     return pictures

@@ -15,7 +15,9 @@ Tests = Annotated[list[str] | None, Option("--test", help="An arm to compare. Ma
 Out = Annotated[Path | None, Option(help="The result file. An unfinished one is resumed.")]
 Fresh = Annotated[bool, Option("--fresh", help="Replace whatever is at --out.")]
 Dtype = Annotated[str, Option(help="float32, bfloat16 or float16.")]
-Backend = Annotated[str | None, Option(help="Force attn8's backend, even where it would fall back.")]
+Backend = Annotated[
+    str | None, Option(help="Force attn8's backend, even where it would fall back.")
+]
 Processes = Annotated[int, Option(help="Fresh processes for each arm.")]
 Timeout = Annotated[float, Option(help="Seconds that a worker may take to answer.")]
 
@@ -25,7 +27,9 @@ def kernel(
     shape: Annotated[list[str] | None, Option(help="B,H,L,S,D. May be repeated.")] = None,
     preset: Annotated[
         list[str] | None,
-        Option(help="vit, bert, dinov2, whisper, flux, video-vae, llm-prefill, decode or block-scale."),
+        Option(
+            help="vit, bert, dinov2, whisper, flux, video-vae, llm-prefill, decode or block-scale."
+        ),
     ] = None,
     baseline: Baseline = "sdpa",
     test: Tests = None,
@@ -35,7 +39,9 @@ def kernel(
     kv_heads: int | None = None,
     threads: int | None = None,
     device: str = "cpu",
-    prepared: Annotated[bool, Option("--prepared", help="Leave quantizing out of attn8's time.")] = False,
+    prepared: Annotated[
+        bool, Option("--prepared", help="Leave quantizing out of attn8's time.")
+    ] = False,
     backend: Backend = None,
     processes: Processes = 5,
     seconds: Annotated[float, Option(help="Of samples in each process.")] = 0.5,
@@ -71,10 +77,14 @@ def model(
     baseline: Baseline = "sdpa",
     test: Tests = None,
     batch: Annotated[int, Option("--batch-size", "--batch")] = 1,
-    length: Annotated[int | None, Option("--input-length", "--length", help="Tokens, or pixels a side.")] = None,
+    length: Annotated[
+        int | None, Option("--input-length", "--length", help="Tokens, or pixels a side.")
+    ] = None,
     generate: Annotated[int, Option(help="Tokens to generate; 0 for one forward pass.")] = 0,
     dtype: Dtype = "float32",
-    compile_mode: Annotated[str, Option("--compile", help="none, default, reduce-overhead or max-autotune.")] = "none",
+    compile_mode: Annotated[
+        str, Option("--compile", help="none, default, reduce-overhead or max-autotune.")
+    ] = "none",
     hub_kernels: bool = False,
     warmup: int = 1,
     iterations: int = 3,
@@ -82,7 +92,9 @@ def model(
     device: str = "cpu",
     backend: Backend = None,
     processes: Processes = 3,
-    interleave: Annotated[bool, Option(help="Off holds one arm's model in memory at a time.")] = True,
+    interleave: Annotated[
+        bool, Option(help="Off holds one arm's model in memory at a time.")
+    ] = True,
     timeout: Timeout = 600,
     out: Out = None,
     fresh: Fresh = False,
@@ -115,7 +127,9 @@ def model(
 @app.command()
 def run(
     config: Annotated[Path, typer.Argument(help="A sweep in TOML, or a result to repeat.")],
-    out: Annotated[Path | None, Option(help="By default the config's name with .result.json.")] = None,
+    out: Annotated[
+        Path | None, Option(help="By default the config's name with .result.json.")
+    ] = None,
     fresh: Fresh = False,
 ) -> None:
     """Run a sweep, or resume one."""
@@ -142,9 +156,18 @@ def _run(config: "Config", out: Path | None, fresh: bool) -> None:
     try:
         with Progress(*columns, transient=True) as progress:
             task = progress.add_task("starting", total=len(config.cases()) * config.processes)
-            result = runner.run(config, out, fresh, lambda label: progress.update(task, description=label, advance=1))
+            result = runner.run(
+                config,
+                out,
+                fresh,
+                lambda label: progress.update(task, description=label, advance=1),
+            )
     except KeyboardInterrupt:
-        print(f"Interrupted. Finished cases are in {out}; the same command resumes." if out else "Interrupted.")
+        print(
+            f"Interrupted. Finished cases are in {out}; the same command resumes."
+            if out
+            else "Interrupted."
+        )
         raise typer.Exit(130) from None
     print(as_text(summary.report(result)))
     if out is not None:

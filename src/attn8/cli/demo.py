@@ -12,9 +12,9 @@ from rich.table import Table
 
 from attn8.dispatch.attention import attention
 from attn8.dispatch.record import Calls, record
+from attn8.measure.hub import ModelUnavailableError
 from attn8.measure.timing import alternate, speedup
 from attn8.numerics.metrics import relative_error
-from attn8.measure.hub import ModelUnavailableError
 
 
 def demo(

@@ -11,7 +11,9 @@ from attn8.measure.results import load_result
 
 def report(
     result: Path,
-    out: Annotated[list[Path] | None, typer.Option(help="A .md, .csv or .html file. May be repeated.")] = None,
+    out: Annotated[
+        list[Path] | None, typer.Option(help="A .md, .csv or .html file. May be repeated.")
+    ] = None,
 ) -> None:
     """Print a result, and write it as Markdown, CSV or a page."""
     loaded = load_result(result)
@@ -33,7 +35,9 @@ def report(
 def compare(
     old: Path,
     new: Path,
-    fail_on_regression: Annotated[bool, typer.Option("--fail-on-regression", help="Exit with 1.")] = False,
+    fail_on_regression: Annotated[
+        bool, typer.Option("--fail-on-regression", help="Exit with 1.")
+    ] = False,
     tolerance: Annotated[float, typer.Option(min=0, help="The slowdown to allow.")] = 0.03,
 ) -> None:
     """Compare two benchmark results."""

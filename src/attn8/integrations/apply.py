@@ -52,7 +52,7 @@ def apply(
     skipped = _skipped(modules, [skip] if isinstance(skip, str) else list(skip))
 
     remove(model)
-    roots = _roots(model)
+    roots = denoisers(model)
     for name, module in modules.items():
         if name in roots or name in precisions or _may_call_attention(module):
             own = "exact" if name in skipped else precisions.get(name, precision)
@@ -77,13 +77,14 @@ def remove(model: Model) -> Model:
 
 def named_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
     """The modules that `apply` reaches, named as they are without torch.compile."""
-    for prefix, root in _roots(model).items():
+    for prefix, root in denoisers(model).items():
         for name, module in root.named_modules(prefix=prefix):
             if "_orig_mod" not in module._modules:
                 yield ".".join(part for part in name.split(".") if part != "_orig_mod"), module
 
 
-def _roots(model: Any) -> dict[str, nn.Module]:
+def denoisers(model: Any) -> dict[str, nn.Module]:
+    """A pipeline's denoisers by name, or the model itself."""
     if isinstance(model, nn.Module):
         return {"": model}
     components = getattr(model, "components", None)
@@ -92,15 +93,15 @@ def _roots(model: Any) -> dict[str, nn.Module]:
             return {"": inner}  # A transformers pipeline.
         raise TypeError(f"expected a torch.nn.Module or a pipeline, not {type(model).__name__}")
     modules = {name: part for name, part in components.items() if isinstance(part, nn.Module)}
-    denoisers = {
+    found = {
         name: part for name, part in modules.items() if any(word in name for word in _DENOISERS)
     }
-    if not denoisers:
+    if not found:
         raise ValueError(
             f"{type(model).__name__} has no unet or transformer; "
             f"pass one of its models instead: {', '.join(modules)}"
         )
-    return denoisers
+    return found
 
 
 def _may_call_attention(module: nn.Module) -> bool:

@@ -31,11 +31,11 @@ def compile_graph(
     return compile_fx(module, example_inputs, config_patches=settings)  # type: ignore[return-value]
 
 
-def rewrite(module: GraphModule) -> int:
+def rewrite(module: GraphModule, take_over_sdpa: bool = True) -> int:
     """Sends SDPA calls to attn8, and returns how many calls took in their rotary embedding."""
     folded = 0
     for node in list(module.graph.nodes):
-        if node.target is torch.nn.functional.scaled_dot_product_attention:
+        if take_over_sdpa and node.target is torch.nn.functional.scaled_dot_product_attention:
             node.target = _attention_with_rope
             if rope := _take_rope(
                 node, dict(zip(_SDPA_ARGUMENTS, node.args, strict=False)) | node.kwargs

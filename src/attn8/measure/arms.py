@@ -35,7 +35,9 @@ def usable_device(name: str) -> torch.device:
         device = torch.device(name)
     except RuntimeError:
         raise ValueError(f"unknown device {name!r}; use cpu, cuda or cuda:N") from None
-    if device.type != "cpu" and (device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()):
+    if device.type != "cpu" and (
+        device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()
+    ):
         raise UnavailableError(f"there is no device {name}")
     return device
 
@@ -83,5 +85,11 @@ def model_arm(model: Any, name: str, device: torch.device, **own_options: Any) -
 
 def coverage(calls: list[Call]) -> dict[str, Any]:
     """How many calls really ran in low precision, and why the others did not."""
-    reasons = Counter(call.fallback or "exact by choice" for call in calls if call.backend == "torch")
-    return {"calls": len(calls), "low_precision": len(calls) - reasons.total(), "fallbacks": dict(reasons)}
+    reasons = Counter(
+        call.fallback or "exact by choice" for call in calls if call.backend == "torch"
+    )
+    return {
+        "calls": len(calls),
+        "low_precision": len(calls) - reasons.total(),
+        "fallbacks": dict(reasons),
+    }

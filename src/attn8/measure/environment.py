@@ -50,7 +50,9 @@ def _commit() -> str | None:
     if not ((root / ".git").exists() and (root / "csrc").exists() and shutil.which("git")):
         return None
     command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=12"]
-    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
+    return (
+        subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
+    )
 
 
 def _cpu_name() -> str:

@@ -43,8 +43,12 @@ class Worker:
             self._process.stdin.write(json.dumps(request).encode() + b"\n")
         deadline, line = time.monotonic() + self._timeout, b""
         while not line.endswith(b"\n"):
-            if not select.select([self._process.stdout], [], [], max(0, deadline - time.monotonic()))[0]:
-                raise WorkerError(f"no answer in {self._timeout:g} s; raise the timeout if that is too short")
+            if not select.select(
+                [self._process.stdout], [], [], max(0, deadline - time.monotonic())
+            )[0]:
+                raise WorkerError(
+                    f"no answer in {self._timeout:g} s; raise the timeout if that is too short"
+                )
             if not (part := self._process.stdout.read(65536)):
                 raise WorkerError(self._cause_of_death())
             line += part

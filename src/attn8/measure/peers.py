@@ -50,7 +50,9 @@ def find(module: str, name: str) -> Any:
 
 
 def _sdpa(x: Inputs) -> torch.Tensor:
-    return scaled_dot_product_attention(*x.tensors, x.mask, 0.0, x.causal, scale=x.scale, enable_gqa=x.grouped)
+    return scaled_dot_product_attention(
+        *x.tensors, x.mask, 0.0, x.causal, scale=x.scale, enable_gqa=x.grouped
+    )
 
 
 def _eager(x: Inputs) -> torch.Tensor:
@@ -87,7 +89,11 @@ def _flex(x: Inputs) -> Any:
         mask = x.mask.expand(*x.query.shape[:2], *sizes)
 
         def modify(score: Any, *index: Any) -> Any:
-            return score.where(mask[index], -torch.inf) if mask.dtype == torch.bool else score + mask[index]
+            return (
+                score.where(mask[index], -torch.inf)
+                if mask.dtype == torch.bool
+                else score + mask[index]
+            )
 
     return _compiled_flex()(*x.tensors, modify, blocks, scale=x.scale, enable_gqa=x.grouped)
 

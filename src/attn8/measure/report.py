@@ -80,7 +80,9 @@ def as_csv(report: Report) -> str:
 
     table, out = (report.summary, *report.details)[-1], io.StringIO()
     columns = table.columns
-    csv.writer(out).writerows([map(inert, columns), *([inert(row.get(c)) for c in columns] for row in table.rows)])
+    csv.writer(out).writerows(
+        [map(inert, columns), *([inert(row.get(c)) for c in columns] for row in table.rows)]
+    )
     return out.getvalue()
 
 

@@ -40,7 +40,9 @@ def open_result(kind: str, config: dict[str, Any], path: Path | None, fresh: boo
         except ValueError as error:
             raise ValueError(f"{error}; choose another --out, or replace it with --fresh") from None
         if not old.get("complete") and old["entries"]:
-            if old.get("config_hash") == digest and not machine_differences(old["environment"], environment):
+            if old.get("config_hash") == digest and not machine_differences(
+                old["environment"], environment
+            ):
                 return old
             raise ValueError(
                 f"{path} holds an unfinished run of another config or machine; "
@@ -75,12 +77,23 @@ def machine_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 def describe_run(result: Result) -> list[str]:
     environment = result["environment"]
     cpu = environment["cpu"]
-    packages = ", ".join(f"{name} {version}" for name, version in environment["packages"].items() if version)
+    packages = ", ".join(
+        f"{name} {version}" for name, version in environment["packages"].items() if version
+    )
     notes = [
-        ", ".join([cpu["name"], f"{cpu['threads']} threads", f"kernel {cpu['selected']}", *environment["gpus"]]),
+        ", ".join(
+            [
+                cpu["name"],
+                f"{cpu['threads']} threads",
+                f"kernel {cpu['selected']}",
+                *environment["gpus"],
+            ]
+        ),
         packages,
     ]
-    return notes if result.get("complete") else [*notes, "Unfinished: run the same command to resume."]
+    return (
+        notes if result.get("complete") else [*notes, "Unfinished: run the same command to resume."]
+    )
 
 
 def _finite(x: Any) -> Any:

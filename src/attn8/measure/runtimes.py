@@ -28,7 +28,9 @@ def _onnxruntime(x: Inputs) -> Bound:
     plain = x.mask is None and not x.causal and not x.grouped
     if plain:  # This operator has the runtime's flash kernel.
         feeds = {name: tensor.transpose(1, 2).flatten(2) for name, tensor in feeds.items()}
-        node = helper.make_node("MultiHeadAttention", list(feeds), ["out"], domain="com.microsoft", num_heads=heads)
+        node = helper.make_node(
+            "MultiHeadAttention", list(feeds), ["out"], domain="com.microsoft", num_heads=heads
+        )
     else:
         node = helper.make_node("Attention", list(feeds), ["out"], is_causal=int(x.causal))
     arrays = {name: tensor.contiguous().numpy() for name, tensor in feeds.items()}
@@ -60,12 +62,19 @@ def _openvino(x: Inputs) -> Bound:
     for name in "kv":
         feeds[name] = feeds[name].repeat_interleave(x.query.shape[1] // x.key.shape[1], 1)
     arrays = [tensor.contiguous().numpy() for tensor in feeds.values()]
-    parameters = [find("openvino.opset13", "parameter")(array.shape, array.dtype) for array in arrays]
+    parameters = [
+        find("openvino.opset13", "parameter")(array.shape, array.dtype) for array in arrays
+    ]
     node = find("openvino.opset13", "scaled_dot_product_attention")(*parameters, causal=x.causal)
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     model = find("openvino", "Model")([node], parameters)
-    request = find("openvino", "Core")().compile_model(model, "CPU", settings).create_infer_request()
+    request = (
+        find("openvino", "Core")().compile_model(model, "CPU", settings).create_infer_request()
+    )
     return lambda: torch.from_numpy(request.infer(arrays, share_inputs=True, share_outputs=True)[0])
 
 
-RUNTIMES: dict[str, Callable[[Inputs], Bound]] = {"onnxruntime": _onnxruntime, "openvino": _openvino}
+RUNTIMES: dict[str, Callable[[Inputs], Bound]] = {
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+}

@@ -43,5 +43,7 @@ def unpaired(old_seconds: list[float], new_seconds: list[float]) -> Ratio:
     if min(map(len, sides)) < 2:
         return Ratio(math.exp(log_ratio), 0, math.inf)
     variances = [max(stdev(side) ** 2 / len(side), 1e-30) for side in sides]
-    freedom = sum(variances) ** 2 / sum(v**2 / (len(side) - 1) for v, side in zip(variances, sides, strict=True))
+    freedom = sum(variances) ** 2 / sum(
+        v**2 / (len(side) - 1) for v, side in zip(variances, sides, strict=True)
+    )
     return _ratio(log_ratio, math.sqrt(sum(variances)), freedom)

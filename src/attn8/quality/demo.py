@@ -1,6 +1,5 @@
 """DINOv2 on one photograph, with and without attn8."""
 
-import io
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,13 +12,13 @@ from torch.overrides import TorchFunctionMode
 
 from attn8.dispatch.record import Calls, record
 from attn8.integrations.intercept import enabled
-from attn8.measure.timing import alternate
 from attn8.measure.hub import load_pretrained, quieten_transformers
+from attn8.measure.timing import alternate
+from attn8.quality.media import as_pixels, as_png, open_image
 from attn8.spec.files import write_atomically
 
 MODEL = "facebook/dinov2-small"
 PATCH = 14
-_MEAN, _DEVIATION = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 _PANEL = 448
 
 
@@ -54,25 +53,6 @@ def load_photograph(path: Path | None, size: int) -> Image.Image:
     else:
         image = open_image(path)
     return ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC)
-
-
-def open_image(path: Path) -> Image.Image:
-    """Upright and in 8-bit RGB, however it was saved."""
-    try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):
-                image = image.convert("I").point(lambda level: level * (1 / 257))
-            return image.convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
-        raise ValueError(f"cannot read {path} as an image: {error}") from None
-
-
-def as_pixels(image: Image.Image) -> torch.Tensor:
-    """A batch of one, normalised as DINOv2 expects."""
-    levels = torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8)
-    pixels = (levels.view(image.height, image.width, 3) / 255 - _MEAN) / _DEVIATION
-    return pixels.permute(2, 0, 1)[None]
 
 
 def load_model() -> Any:
@@ -127,6 +107,4 @@ def save_feature_maps(image: Image.Image, features: dict[str, torch.Tensor], pat
         left = 8 + index * (_PANEL + 8)
         sheet.paste(panel, (left, 36))
         ImageDraw.Draw(sheet).text((left, 8), name, fill="black", font_size=20)
-    encoded = io.BytesIO()
-    sheet.save(encoded, "PNG")
-    write_atomically(path, encoded.getvalue())
+    write_atomically(path, as_png(sheet))

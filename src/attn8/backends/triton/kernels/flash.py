@@ -130,7 +130,7 @@ def attend(
     mass = tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, R.value_width], tl.float32)
     for tile in range(begin // KEY_TILE, (end + KEY_TILE - 1) // KEY_TILE):
-        key_slot, first_key = key_slots + tile, tile * KEY_TILE
+        key_slot, first_key = key_slots + tile, tl.cast(tile, tl.int32) * KEY_TILE
         key = codes.keys + key_slot * (KEY_TILE * R.width * R.room)
         product = tl.dot(query, tl.load(key + columns[None, :] * R.width + channels[:, None]))
         steps = query_steps * tl.load(codes.key_steps + key_slot)

@@ -155,8 +155,10 @@ def _quantize_values(
     else:
         centre = tl.load(statistics.value_centre + row * R.value_width + channels)
         x = tl.where((seen & finite)[:, None], x - centre[None, :], 0.0)
-        # A power of two changes no digit of a weight. Codes end below 128, which every format holds.
-        size = binade(tl.max(tl.abs(x), 1) / unit) / 64
+        # Codes end between 64 and 128. Varying that from token to token makes the rounding errors
+        # of equal weights and equal values independent, so that they average out.
+        top_code = 64.0 + (tokens % 64 * 39 + tokens // 64 % 64 * 25) % 64
+        size = tl.max(tl.abs(x), 1) / unit / top_code
     size = tl.maximum(size, _SMALLEST_SIZE)
     to = (
         codes.value_codes

@@ -13,6 +13,8 @@ from attn8.backends.triton.kernels.arguments import (
 )
 from attn8.backends.triton.kernels.common import binade, diagonal, keys_in_reach, read_tokens, span
 
+_FEWEST_NARROW_OUTPUTS = tl.constexpr(1024)
+
 
 @triton.jit
 def _spread_evenly(begin: tl.tensor, end: tl.tensor) -> tl.tensor:
@@ -125,4 +127,6 @@ def take_statistics(
     tl.store(statistics.value_centre + at, value_centre * (not R.pass_through))
     # With only zeros to go by, a low unit leaves room for tokens of nearly any size.
     tl.store(statistics.value_unit + row, tl.where(median > 1e-37, binade(median), 2.0**-70))
-    tl.store(statistics.grain + 4 * row + tl.arange(0, 4), tl.zeros([4], tl.float32))
+    # Over so few outputs FP8's errors do not average out, and speed is no object: widen the head.
+    grain = tl.where(queries.to(tl.int64) * value.width < _FEWEST_NARROW_OUTPUTS, 1.0, 0.0)
+    tl.store(statistics.grain + 4 * row + tl.arange(0, 4), tl.zeros([4], tl.float32) + grain)

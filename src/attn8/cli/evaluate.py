@@ -1,0 +1,222 @@
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.progress import Progress
+from typer import Argument, Option
+
+from attn8.cli.bench import Fresh, Tests
+from attn8.measure.arms import OWN, check_name
+from attn8.measure.report import as_text, write_report
+from attn8.measure.results import Result
+from attn8.quality.runner import Settings, Task, evaluate
+from attn8.quality.summary import Threshold
+
+app = typer.Typer(help="Measure what low precision does to a model's output.", no_args_is_help=True)
+
+Model = Annotated[str, Option(help="A hub name or a folder.")]
+Out = Annotated[
+    Path, Option(help="The folder for results.json and report.html. An unfinished run resumes.")
+]
+FailIf = Annotated[
+    list[str] | None, Option(help="Exit with 1 if, say, 'psnr<30' or 'worst_kl>0.01'.")
+]
+Warmup = Annotated[int, Option("--warmup-iters", "--warmup_iters", min=0)]
+PlanFile = Annotated[str | None, Option(help="A plan, to stand in for the arm auto.")]
+Files = Annotated[list[Path] | None, Argument(help="Files or folders.")]
+
+
+@app.command()
+def images(
+    model: Annotated[
+        str | None, Option(help="By default FLUX.1-schnell, or on a CPU ddpm-cifar10-32.")
+    ] = None,
+    baseline: str = "sdpa",
+    test: Tests = None,
+    prompts: Annotated[
+        str | None, Option(help="drawbench, or a .txt, .csv or .jsonl file.")
+    ] = None,
+    num_prompts: Annotated[
+        int | None, Option("--num-prompts", "--num_prompts", min=1, max=10**6)
+    ] = None,
+    debug_prompt: Annotated[str | None, Option("--debug-prompt", "--debug_prompt")] = None,
+    steps: Annotated[int | None, Option("--steps", "--num_inference_steps", min=1)] = None,
+    warmup: Warmup = 1,
+    height: Annotated[int | None, Option(min=8)] = None,
+    width: Annotated[int | None, Option(min=8)] = None,
+    seed: Annotated[int, Option(min=0, max=2**62)] = 0,
+    compiled: Annotated[bool, Option("--compile")] = False,
+    fuse_rope: Annotated[bool, Option("--fuse-rope")] = False,
+    plan: PlanFile = None,
+    for_scale: Annotated[
+        bool, Option("--for-scale", help="Also run the baseline in bfloat16.")
+    ] = False,
+    dtype: Annotated[str | None, Option(help="By default bfloat16, or on a CPU float32.")] = None,
+    device: Annotated[str | None, Option(help="By default a GPU if there is one.")] = None,
+    out: Out = Path("attn8-eval-images"),
+    fresh: Fresh = False,
+    fail_if: FailIf = None,
+) -> None:
+    """Generate images with a diffusers pipeline."""
+    from attn8.quality.images import Generation, images_task
+
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    model = model or (
+        "google/ddpm-cifar10-32" if device == "cpu" else "black-forest-labs/FLUX.1-schnell"
+    )
+    dtype = dtype or ("float32" if device == "cpu" else "bfloat16")
+    settings = Settings(model, baseline, test or ["auto"], dtype, device, warmup, plan, for_scale)
+    generation = Generation(
+        prompts, num_prompts, debug_prompt, steps, height, width, seed, compiled, fuse_rope
+    )
+    _run(lambda: images_task(settings, generation, out), settings, out, fresh, fail_if)
+
+
+@app.command()
+def text(
+    model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    file: Annotated[
+        Path | None, Option("--text", help="By default, some of Python's documentation.")
+    ] = None,
+    dataset: Annotated[str | None, Option(help="NAME or NAME:SUBSET on the hub.")] = None,
+    length: Annotated[list[int] | None, Option(help="Tokens in a window. May be repeated.")] = None,
+    windows: Annotated[int, Option(min=1, help="Of each length, at most.")] = 2,
+    baseline: str = "sdpa",
+    test: Tests = None,
+    plan: PlanFile = None,
+    dtype: str = "float32",
+    device: str = "cpu",
+    warmup: Warmup = 1,
+    out: Out = Path("attn8-eval-text"),
+    fresh: Fresh = False,
+    fail_if: FailIf = None,
+) -> None:
+    """Perplexity, KL divergence and top-1 agreement of a causal model."""
+    from attn8.quality.text import text_task
+
+    settings = Settings(model, baseline, test or ["auto"], dtype, device, warmup, plan)
+    _run(
+        lambda: text_task(settings, file, dataset, length or [], windows),
+        settings,
+        out,
+        fresh,
+        fail_if,
+    )
+
+
+@app.command()
+def vision(
+    files: Files = None,
+    model: Model = "facebook/dinov2-small",
+    size: Annotated[
+        int | None, Option(min=16, max=4096, help="Pixels a side; by default the model's.")
+    ] = None,
+    baseline: str = "sdpa",
+    test: Tests = None,
+    plan: PlanFile = None,
+    dtype: str = "float32",
+    device: str = "cpu",
+    warmup: Warmup = 1,
+    out: Out = Path("attn8-eval-vision"),
+    fresh: Fresh = False,
+    fail_if: FailIf = None,
+) -> None:
+    """Top-1 agreement or embedding cosine on images."""
+    from attn8.quality.vision import vision_task
+
+    settings = Settings(model, baseline, test or ["auto"], dtype, device, warmup, plan)
+    _run(lambda: vision_task(settings, files or [], size), settings, out, fresh, fail_if)
+
+
+@app.command()
+def speech(
+    files: Files = None,
+    model: Model = "openai/whisper-tiny",
+    baseline: str = "sdpa",
+    test: Tests = None,
+    plan: PlanFile = None,
+    dtype: str = "float32",
+    device: str = "cpu",
+    warmup: Warmup = 1,
+    out: Out = Path("attn8-eval-speech"),
+    fresh: Fresh = False,
+    fail_if: FailIf = None,
+) -> None:
+    """Whisper's word error rate against the baseline's transcript."""
+    from attn8.quality.speech import speech_task
+
+    settings = Settings(model, baseline, test or ["auto"], dtype, device, warmup, plan)
+    _run(lambda: speech_task(settings, files or []), settings, out, fresh, fail_if)
+
+
+@app.command()
+def layers(
+    model: Model = "facebook/dinov2-small",
+    file: Annotated[Path | None, Option("--input", help="An image or a text file.")] = None,
+    length: Annotated[int | None, Option(min=2, help="Tokens, or pixels a side.")] = None,
+    test: Tests = None,
+    save_plan: Annotated[
+        Path | None, Option(help="Also calibrate, and save the plan here.")
+    ] = None,
+    budget: Annotated[float, Option(min=0, help="The plan's largest relative error.")] = 0.02,
+    dtype: str = "float32",
+    device: str = "cpu",
+    out: Out = Path("attn8-eval-layers"),
+    fresh: Fresh = False,
+    fail_if: FailIf = None,
+) -> None:
+    """Each attention layer's error under each precision."""
+    from attn8.quality.layers import evaluate_layers
+
+    for precision in test or []:
+        check_name("precision", precision, OWN)
+    settings = Settings(model, "sdpa", test or list(OWN), dtype, device)
+    thresholds = [Threshold(each) for each in fail_if or []]
+    for threshold in thresholds:
+        threshold.check_metric(["error_percent", "cosine", "sqnr_db"])
+    with Progress(transient=True) as progress:
+        progress.add_task("Measuring layers", total=None)
+        result = evaluate_layers(
+            settings, file, length, out / "results.json", fresh, save_plan, budget
+        )
+    _finish(result, out, thresholds)
+
+
+def _run(
+    load: Callable[[], Task], settings: Settings, out: Path, fresh: bool, fail_if: Any
+) -> None:
+    thresholds = [Threshold(each) for each in fail_if or []]
+    task = load()
+    for note in task.notes:
+        print(note, flush=True)
+    for threshold in thresholds:
+        threshold.check_metric(task.metrics)
+    try:
+        with Progress(transient=True) as progress:
+            bar = progress.add_task(f"Evaluating {task.kind}", total=len(task.items))
+            result = evaluate(
+                task, settings, out / "results.json", fresh, lambda: progress.advance(bar)
+            )
+    except KeyboardInterrupt:
+        print(f"Interrupted. Finished items are in {out}; the same command resumes.")
+        raise typer.Exit(130) from None
+    _finish(result, out, thresholds)
+
+
+def _finish(result: Result, out: Path, thresholds: list[Threshold]) -> None:
+    from attn8.quality.reports import report_of
+
+    report = report_of(result, out)
+    print(as_text(report))
+    write_report(report, out / "report.html")
+    write_report(report, out / "items.csv")
+    print(f"Saved {out / 'report.html'}")
+    if not report.summary.rows:
+        raise ValueError("no input could be read")
+    failures = [failure for threshold in thresholds for failure in threshold.failures(result)]
+    for failure in failures:
+        print(failure)
+    if failures:
+        raise typer.Exit(1)

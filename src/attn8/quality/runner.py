@@ -1,0 +1,159 @@
+"""Runs a baseline and test arms on the same items, and scores each against the baseline."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from attn8.dispatch.record import record
+from attn8.integrations.plan import Plan
+from attn8.measure import arms
+from attn8.measure.peers import UnavailableError
+from attn8.measure.results import Result, open_result, save_result
+from attn8.measure.timing import time_call
+
+IN_BFLOAT16 = "baseline in bfloat16"
+
+
+class UnreadableError(ValueError):
+    """An input file that is named and skipped."""
+
+
+@dataclass
+class Settings:
+    """What every evaluation takes."""
+
+    model: str
+    baseline: str = "sdpa"
+    tests: list[str] = field(default_factory=lambda: ["auto"])
+    dtype: str = "float32"
+    device: str = "cpu"
+    warmup: int = 1
+    plan: str | None = None
+    for_scale: bool = False
+
+    def __post_init__(self) -> None:
+        names = [self.baseline, *self.tests]
+        for name in names:
+            arms.check_name("arm", name, arms.FOR_MODELS)
+        if len(set(names)) < len(names):
+            raise ValueError(f"an arm appears twice in {', '.join(names)}; name each once")
+        arms.check_name("dtype", self.dtype, arms.DTYPES)
+        device = arms.usable_device(self.device)
+        for name in (name for name in names if name not in arms.OWN):
+            with _naming(name):
+                arms.peer(name, device)
+        if self.plan is not None and "auto" not in self.tests:
+            raise ValueError("--plan stands in for the arm auto; add --test auto")
+        if self.for_scale and self.dtype != "float32":
+            raise ValueError(
+                "the comparison with bfloat16 starts from float32; pass --dtype float32"
+            )
+
+
+@dataclass
+class Task:
+    """One evaluation, loaded. `config` holds whatever else its results depend on."""
+
+    kind: str
+    config: dict[str, Any]
+    model: Any
+    items: list[str]
+    load: Callable[[int], Any]
+    run: Callable[[Any], Any]
+    score: Callable[[Any, Any], dict[str, Any]]  # Of a test's output, given the baseline's.
+    metrics: list[str]
+    keep: Callable[[int, str, Any], dict[str, Any]] = lambda index, arm, output: {}
+    notes: list[str] = field(default_factory=list)
+
+
+@contextlib.contextmanager
+def _naming(arm: str) -> Iterator[None]:
+    try:
+        yield
+    except UnavailableError as error:
+        raise ValueError(f"the arm {arm} is unavailable: {error}") from None
+
+
+class _Arms:
+    def __init__(self, task: Task, settings: Settings) -> None:
+        self._task, self._settings, self._device = task, settings, torch.device(settings.device)
+        self.names = [settings.baseline, *settings.tests, *[IN_BFLOAT16] * settings.for_scale]
+        self.plan = None if settings.plan is None else Plan.load(settings.plan)
+        self.forced: dict[str, str] = {}
+
+    def run(self, name: str, item: Any) -> tuple[Any, dict[str, Any]]:
+        arm = self._settings.baseline if name == IN_BFLOAT16 else name
+        options = {"backend": self.forced.get(name), "plan": self.plan if name == "auto" else None}
+        outputs = []
+        with (
+            _naming(name),
+            arms.model_arm(self._task.model, arm, self._device, **options),
+            torch.autocast(self._device.type, torch.bfloat16, enabled=name == IN_BFLOAT16),
+            record() as calls,
+        ):
+            seconds = time_call(lambda: outputs.append(self._task.run(item)), self._device)
+        return outputs[0], {
+            "seconds": seconds,
+            "coverage": arms.coverage(calls) if arm in arms.OWN else None,
+        }
+
+    def warm_up(self, item: Any) -> None:
+        """Also forces the kernel on an arm that would otherwise measure nothing."""
+        for name in self.names:
+            if name in arms.OWN:
+                with torch.compiler.set_stance("force_eager"):
+                    coverage = self.run(name, item)[1]["coverage"]
+                if coverage["calls"] and not coverage["low_precision"]:
+                    self.forced[name] = "cpu" if self._device.type == "cpu" else "triton"
+            for _ in range(self._settings.warmup):
+                self.run(name, item)
+
+
+@torch.no_grad()
+def evaluate(
+    task: Task, settings: Settings, path: Path | None, fresh: bool, advance: Callable[[], None]
+) -> Result:
+    """Saves after each item, and resumes an unfinished result."""
+    runners = _Arms(task, settings)
+    plan = None if runners.plan is None else runners.plan.precisions
+    config = (
+        asdict(settings)
+        | task.config
+        | {"plan": plan, "items": task.items, "metrics": task.metrics}
+    )
+    result = open_result(f"eval {task.kind}", config, path, fresh)
+    warm = False
+    for index, label in enumerate(task.items):
+        if index >= len(result["entries"]):
+            try:
+                item = task.load(index)
+            except UnreadableError as error:
+                result["entries"].append({"item": label, "skipped": str(error)})
+            else:
+                if not warm:
+                    runners.forced = result.get("forced", {})
+                    runners.warm_up(item)
+                    result["forced"], result["notes"], warm = runners.forced, task.notes, True
+                result["entries"].append(
+                    {"item": label, "arms": _run_item(task, runners, index, item)}
+                )
+            save_result(result, path)
+        advance()
+    result["complete"] = True
+    save_result(result, path)
+    return result
+
+
+def _run_item(task: Task, runners: _Arms, index: int, item: Any) -> dict[str, Any]:
+    ran = {name: runners.run(name, item) for name in runners.names[:: -1 if index % 2 else 1]}
+    want = ran[runners.names[0]][0]
+    scored = {}
+    for name in runners.names:
+        output, figures = ran[name]
+        metrics = {} if name == runners.names[0] else task.score(output, want)
+        scored[name] = figures | {"metrics": metrics} | task.keep(index, name, output)
+    return scored

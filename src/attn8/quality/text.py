@@ -1,0 +1,112 @@
+"""attn8 eval text: a causal language model on windows of a text."""
+
+import hashlib
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+
+from attn8.measure.arms import DTYPES
+from attn8.measure.hub import load_pretrained, quieten_transformers
+from attn8.quality.runner import Settings, Task
+from attn8.spec.files import read_text
+
+_USUAL_LENGTHS = (512, 1024, 2048)
+_CHARACTERS_PER_TOKEN = 16  # More than any tokenizer averages.
+_ROWS_AT_ONCE = 256
+
+
+def load_model(kind: Any, settings: Settings) -> Any:
+    quieten_transformers()
+    model = load_pretrained(kind.from_pretrained, settings.model, dtype=DTYPES[settings.dtype])
+    return model.to(settings.device).eval()
+
+
+def default_text() -> str:
+    """Python's own documentation, which every installation has."""
+    names = ("execmodel", "exceptions", "import", "objects", "types", "specialnames")
+    return " ".join(word for name in names for word in topics[name].split())
+
+
+def _dataset_text(name: str, characters: int) -> str:
+    from datasets import load_dataset
+
+    path, _, subset = name.partition(":")
+    splits = load_pretrained(load_dataset, path, name=subset or None, streaming=True)
+    parts, size = [], 0
+    for row in splits["test" if "test" in splits else next(iter(splits))]:
+        if "text" not in row:
+            raise ValueError(f"{name} has no column 'text', only {', '.join(row)}")
+        parts.append(row["text"])
+        if (size := size + len(row["text"])) > characters:
+            break
+    return "\n\n".join(parts)
+
+
+def text_task(
+    settings: Settings, file: Path | None, dataset: str | None, lengths: list[int], windows: int
+) -> Task:
+    if file is not None and dataset is not None:
+        raise ValueError("pass --text or --dataset, not both")
+    characters = _CHARACTERS_PER_TOKEN * windows * max(lengths or _USUAL_LENGTHS)
+    text = (
+        read_text(file)
+        if file
+        else _dataset_text(dataset, characters)
+        if dataset
+        else default_text()
+    )
+    model = load_model(transformers.AutoModelForCausalLM, settings)
+    tokenizer = load_pretrained(transformers.AutoTokenizer.from_pretrained, settings.model)
+    tokens = tokenizer(text[:characters], return_tensors="pt").input_ids[0].to(settings.device)
+    limit = min(
+        len(tokens), getattr(model.config.get_text_config(), "max_position_embeddings", len(tokens))
+    )
+    lengths = lengths or sorted({min(length, limit) for length in _USUAL_LENGTHS})
+    if not 2 <= min(lengths) <= max(lengths) <= limit:
+        raise ValueError(
+            f"lengths must be from 2 to {limit}: the text has {len(tokens)} tokens, and the model a limit"
+        )
+    spans = [
+        (n, start) for n in lengths for start in range(0, min(windows * n, len(tokens) - n + 1), n)
+    ]
+
+    def load(index: int) -> torch.Tensor:
+        length, start = spans[index]
+        return tokens[start : start + length]  # type: ignore[no-any-return]
+
+    def run(window: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return model(window[None], use_cache=False).logits[0, :-1], window[1:]
+
+    config = {"text_hash": hashlib.sha256(text[:characters].encode()).hexdigest()[:16]}
+    items = [f"{length} tokens from {start}" for length, start in spans]
+    metrics = ["perplexity", "perplexity_change_percent", "kl", "top1_agreement"]
+
+    def keep(index: int, arm: str, output: Any) -> dict[str, Any]:
+        return {"group": f"{spans[index][0]} tokens"}
+
+    return Task("text", config, model, items, load, run, _score, metrics, keep)
+
+
+def _score(got: tuple[torch.Tensor, ...], want: tuple[torch.Tensor, ...]) -> dict[str, float]:
+    totals = torch.zeros(4, dtype=torch.float64)
+    for ours, theirs, targets in zip(
+        *(x.split(_ROWS_AT_ONCE) for x in (got[0], *want)), strict=True
+    ):
+        ours, theirs = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
+        terms = (
+            -ours.gather(1, targets[:, None]),
+            -theirs.gather(1, targets[:, None]),
+            theirs.exp() * (theirs - ours),
+            ours.argmax(-1) == theirs.argmax(-1),
+        )
+        totals += torch.stack([term.double().sum() for term in terms]).cpu()
+    loss, baseline_loss, kl, agreement = totals / len(want[1])
+    return {
+        "perplexity": float(loss.exp()),
+        "perplexity_change_percent": 100 * abs(float((loss - baseline_loss).expm1())),
+        "kl": float(kl),
+        "top1_agreement": float(agreement),
+    }
