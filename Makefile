@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 INSTALL = $(BIN)/pip install --constraint constraints.txt
 
-.PHONY: demo test lint format sanitize package-check clean
+.PHONY: demo test lint format sanitize package-check gpu-proof gpu-check lpips-check clean
 
 demo: $(VENV)/eval.installed
 	$(BIN)/attn8 demo $(ARGS)
@@ -25,6 +25,20 @@ format: $(VENV)/dev.installed
 	$(BIN)/clang-format -i $(NATIVE)
 
 sanitize package-check: $(VENV)/dev.installed
+	scripts/$@.sh $(abspath $(BIN))
+
+# The GPU backend without a GPU. By default int16 is left out: auto runs its kernels on wide heads.
+GPU_PROOF_ARGS ?= -k 'not int16'
+gpu-proof: $(VENV)/dev.installed
+	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 ATTN8_TEST_TRITON=cpu $(BIN)/pytest -q -n auto \
+		tests/conformance tests/backends/test_triton.py $(GPU_PROOF_ARGS)
+	$(BIN)/pytest -q -n auto -m compiles tests/backends/test_triton_compiles.py
+
+# Uses the torch, Triton, pytest and hypothesis of $(PYTHON), since it must not need a network.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py gpu-check.json
+
+lpips-check: $(VENV)/dev.installed
 	scripts/$@.sh $(abspath $(BIN))
 
 $(BIN)/pip:

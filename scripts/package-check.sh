@@ -1,11 +1,14 @@
 #!/usr/bin/env bash
-# Builds a wheel from the sdist and runs it outside the checkout. Usage: package-check.sh VENV_BIN
+# Runs a wheel outside the checkout: by default, one built from the sdist.
+# Usage: package-check.sh VENV_BIN [WHEEL]
 set -euo pipefail
 bin=$1
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-"$bin/python" -m build --outdir "$work/dist" >"$work/log" 2>&1 || { cat "$work/log"; exit 1; }
-"$bin/pip" install --quiet --no-deps --target "$work/site" "$work"/dist/*.whl
+if [ $# -lt 2 ]; then
+  "$bin/python" -m build --outdir "$work/dist" >"$work/log" 2>&1 || { cat "$work/log"; exit 1; }
+fi
+"$bin/pip" install --quiet --no-deps --target "$work/site" "${2:-$(echo "$work"/dist/*.whl)}"
 cd "$work"
 PYTHONPATH=$work/site:$("$bin/python" -c 'import site; print(site.getsitepackages()[0])') \
   "$bin/python" -S - <<PYTHON

@@ -5,7 +5,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from attn8.backends.cpu import machine
 from engines import TRITON_DEVICE, Engine
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -18,13 +17,20 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+if TRITON_DEVICE:
+    ISAS = ()  # The GPU backend is tested without building the extension.
+else:
+    from attn8.backends.cpu import machine
+
+    ISAS = machine.runnable()
+
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=machine.runnable())
+@pytest.fixture(params=ISAS)
 def isa(request, monkeypatch):
     monkeypatch.setenv("ATTN8_ISA", request.param)
     return request.param
@@ -38,7 +44,7 @@ def engines(precisions):
     if TRITON_DEVICE:
         found = [Engine("triton", None, precision, TRITON_DEVICE) for precision in precisions]
     else:
-        kernels = [*(("cpu", isa) for isa in machine.runnable()), ("reference", None)]
+        kernels = [*(("cpu", isa) for isa in ISAS), ("reference", None)]
         found = [Engine(*kernel, precision) for kernel in kernels for precision in precisions]
         found.append(Engine(None, None, "exact"))
     return pytest.fixture(params=found, ids=str)

@@ -1,5 +1,7 @@
 """What the conformance suite cannot show of the Triton backend. Runs where that suite's does."""
 
+import math
+
 import pytest
 import torch
 import triton
@@ -39,19 +41,24 @@ def emulation(q, k, v, precision, is_causal):
     (q_centre, q_spread), (k_centre, k_spread), (v_centre, _) = map(moments, (q, k, v))
     channel = torch.arange(64)
     signs = torch.where(((7 * channel**2 + 3 * channel) >> 3) % 5 < 2, -1, 1)
-    rotation = hadamard(64) * hadamard(64)[:, :1].sign() * signs[:, None]
-    balance = (k_spread / q_spread).sqrt()
+    balance, gain = (k_spread / q_spread).sqrt(), signs * (math.log2(math.e) / 8) ** 0.5
+
+    def rotated(x):
+        unit = 2 ** x.abs().amax(1, keepdim=True).log2().floor()
+        return (x / unit).half().double() @ (hadamard(64) * hadamard(64)[:, :1].sign()) * unit
 
     def rounded(x):
         top = 127 if precision == "int8" else 448
         step = x.abs().amax((-2, -1), keepdim=True) / top
         return ((x / step).round() if precision == "int8" else e4m3(x / step)) * step
 
-    q_codes = rounded(((q - q_centre) * balance @ rotation)[:, None])[:, 0]
-    k_codes = torch.cat([rounded(tile) for tile in ((k - k_centre) / balance @ rotation).split(64)])
+    q_codes = rounded(rotated((q - q_centre) * gain * balance)[:, None])[:, 0] * math.log(2)
+    k_codes = torch.cat(
+        [rounded(tile) for tile in rotated((k - k_centre) * gain / balance).split(64)]
+    )
     token = torch.arange(len(v))
     size = (v - v_centre).abs().amax(1) / (64 + (39 * token + 25 * (token // 64)) % 64)
-    scores = (q_codes @ k_codes.T + (k - k_centre) @ q_centre) / 8 + size.log()
+    scores = q_codes @ k_codes.T + (k - k_centre) @ q_centre / 8 + size.log()
     if is_causal:
         scores = scores.masked_fill(torch.ones_like(scores).triu(1) > 0, -torch.inf)
     running = scores.unflatten(1, (-1, 64)).amax(2).cummax(1).values.repeat_interleave(64, 1)
@@ -67,8 +74,7 @@ def test_the_kernels_make_the_errors_of_their_emulation(precision, is_causal):
     q, k, v = (x + 0.5 for x in inputs(192, 192, heads=1))
     out = run((q, k, v), precision=precision, is_causal=is_causal)
     want = emulation(q[0, 0], k[0, 0], v[0, 0], precision, is_causal)[None, None]
-    # The rotation runs in float16, which moves a few codes by one step.
-    assert head_error(out, want) < 0.35 * head_error(out, attention64(q, k, v, None, is_causal)[0])
+    assert head_error(out, want) < 0.05 * head_error(out, attention64(q, k, v, None, is_causal)[0])
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,6 @@ from attn8.measure.environment import describe_environment
 from attn8.measure.isolation import Message, serve
 from attn8.measure.peers import UnavailableError
 
-_USUAL_THREADS = torch.get_num_threads()
-
 
 class Session:
     def __init__(self) -> None:
@@ -35,8 +33,8 @@ class Session:
         return {"package": attn8.__file__, "environment": describe_environment()}
 
     def load(self, kind: str, case: Message, arm: str) -> Message:
-        self._bench = None
-        torch.set_num_threads(case["threads"] or _USUAL_THREADS)
+        if case["threads"]:
+            torch.set_num_threads(case["threads"])
         device = usable_device(case["device"])
         if kind == "kernel":
             self._bench = KernelBench(KernelCase(**case), arm, device)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from attn8.backends.cpu.profit import FEWEST_QUERIES
 from attn8.dispatch.op import is_traced
 from attn8.dispatch.record import is_recording
 from attn8.numerics.sdpa import nan_may_be_misplaced, sdpa
+from attn8.spec.problem import FEWEST_QUERIES
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

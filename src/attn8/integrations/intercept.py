@@ -11,14 +11,13 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from attn8.backends.cpu.profit import FEWEST_QUERIES
 from attn8.dispatch.attention import shaped, solve
 from attn8.dispatch.record import Call, ModuleName, is_recording, note
 from attn8.dispatch.select import choose
 from attn8.dispatch.shortcut import short_call
 from attn8.spec.describe import describe
 from attn8.spec.options import check_method
-from attn8.spec.problem import Problem
+from attn8.spec.problem import FEWEST_QUERIES, Problem
 
 _NEED_WEIGHTS = 15  # Its position among the arguments of multi_head_attention_forward.
 

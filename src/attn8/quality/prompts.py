@@ -10,6 +10,7 @@ from attn8.measure.hub import load_pretrained
 from attn8.spec.files import read_text
 
 _COLUMNS = ("prompt", "prompts", "caption", "text")
+_END = "\ufdd0"  # A noncharacter: it ends the table, unless an open quote has swallowed it.
 
 
 def load_prompts(source: str) -> list[str]:
@@ -60,9 +61,15 @@ def _from_table(text: str) -> list[str]:
     column, body = _prompt_column(names) or 0, lines[1 - number :]
     if len(names) == 1:
         delimiter = "\0"  # With one column, an unquoted comma belongs to the prompt.
-    rows = csv.reader(io.StringIO("\n".join(body)), delimiter=delimiter, skipinitialspace=True)
+    rows = csv.reader(
+        io.StringIO("\n".join([*body, _END])), delimiter=delimiter, skipinitialspace=True
+    )
     prompts = []
     for row in rows:
+        if row and row[-1].endswith(_END):
+            if row != [_END]:
+                raise ValueError("a quote is opened and never closed")
+            break
         if any(cell.strip() for cell in row[len(names) :]):
             raise ValueError(
                 f"line {rows.line_num + 1 - number} has {len(row)} cells and the header {len(names)}; "

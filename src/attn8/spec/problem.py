@@ -6,6 +6,8 @@ import torch
 
 # In place of a block: the descale has one row for each token of the packed sequences.
 PER_PACKED_TOKEN = 0
+# With fewer, no number of keys repays quantizing them.
+FEWEST_QUERIES = 16
 
 
 @dataclass(slots=True)

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 
 from attn8.numerics.exact import sdpa_can_run
-from attn8.spec.problem import Problem
+from attn8.spec.problem import FEWEST_QUERIES, Problem
 
-FEWEST_QUERIES = 16
 # The fit is good to about a fifth, and a call must never be slower.
 _MARGIN = 1.2
 # Inside a model, whose weights evict attn8's code from the caches, a call takes this much longer.

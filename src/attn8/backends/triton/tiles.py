@@ -3,6 +3,7 @@
 The entries fit the registers and shared memory of each chip. None has been timed on one.
 """
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -51,17 +52,18 @@ def _default_tile(architecture: str, head_size: int, mask: str, length: str) -> 
         return Tile(64, 4 if amd else 8, 2 if roomy else 1)
     if amd:
         return Tile(64, 4, 2 if head_size == 64 else 1)
-    stages = 3 if roomy and mask != "tensor" else 2
+    if not roomy or mask == "tensor":
+        return Tile(64, 4, 2)
     # Short sequences need many small tiles to fill the chip.
-    return Tile(128, 8, stages) if length == "long" else Tile(64, 4, stages)
+    return Tile(128, 8, 3) if length == "long" else Tile(64, 4, 2)
 
+
+# Where the default would spill registers.
+_EXCEPTIONS = {("sm_80", 128, "tensor"): Tile(64, 4, 3), ("sm_120", 128, "tensor"): Tile(64, 8, 2)}
 
 TILES = {
-    (architecture, head_size, mask, length): _default_tile(architecture, head_size, mask, length)
-    for architecture in CHIPS
-    for head_size in HEAD_SIZES
-    for mask in MASK_KINDS
-    for length in LENGTH_CLASSES
+    key: _EXCEPTIONS.get(key[:3]) or _default_tile(*key)
+    for key in itertools.product(CHIPS, HEAD_SIZES, MASK_KINDS, LENGTH_CLASSES)
 }
 
 

@@ -1,0 +1,139 @@
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from attn8.bench import runner
+from attn8.bench.config import KernelCase, ModelCase, checked_config, load_config
+from attn8.bench.kernel import KernelBench
+from attn8.bench.model import ModelBench
+from attn8.measure.peers import UnavailableError
+from commands import attn8_command
+from models import tiny_causal_lm
+
+CPU = torch.device("cpu")
+STORED = Path(__file__).parents[1] / "data" / "bench-result-v1.json"
+QUICK = {"processes": 1, "seconds": 0.01}
+SMALL = {"shape": "1,4,64,80,16", "backend": "cpu"}
+
+
+def interpreter(folder, name, script):
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o755)
+    return f"auto@{folder / name}"
+
+
+def test_each_fault_costs_one_cell_and_no_process_is_left(tmp_path):
+    before = set(psutil.Process().children(recursive=True))
+    arms = {
+        f"auto@{sys.executable}": None,
+        interpreter(tmp_path, "crash", "kill -SEGV $$"): "Segmentation fault",
+        interpreter(tmp_path, "memory", "kill -KILL $$"): "memory",
+        interpreter(tmp_path, "old", "echo no attn8 here >&2; exit 3"): "no attn8 here",
+        f"auto@{tmp_path}/absent": "cannot start",
+        "fa3": "needs a GPU",
+    }
+    config = checked_config({"baseline": "auto", "tests": list(arms), "kernel": SMALL, **QUICK})
+    baseline, twin, *others = runner.run(config, None, False, print)["entries"][0]["cells"]
+    assert twin["facts"]["hash"] == baseline["facts"]["hash"]
+    assert "_native" in twin["worker"]["environment"]["extension"]
+    assert all(arms[cell["arm"]] in cell["reason"] for cell in others)
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_a_worker_that_hangs_is_ended(tmp_path):
+    arm = interpreter(tmp_path, "hang", "sleep 1000")
+    config = checked_config({"baseline": arm, "tests": arm, "kernel": SMALL, "timeout": 0.2})
+    assert (
+        "no answer in 0.2 s"
+        in runner.run(config, None, False, print)["entries"][0]["cells"][0]["reason"]
+    )
+
+
+def test_an_interrupted_sweep_keeps_what_finished_and_resumes(tmp_path, monkeypatch):
+    ran = []
+
+    def run_round(config, case, cells):
+        ran.append(case.kv_heads)
+        if ran == [1, 2]:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(runner, "_run_round", run_round)
+    config, out = (
+        checked_config({"kernel": SMALL | {"kv_heads": [1, 2]}, **QUICK}),
+        tmp_path / "r.json",
+    )
+    with pytest.raises(KeyboardInterrupt):
+        runner.run(config, out, False, print)
+    with pytest.raises(ValueError, match="unfinished run of another config"):
+        runner.run(checked_config({"kernel": SMALL}), out, False, print)
+    assert runner.run(config, out, False, print)["complete"]
+    assert ran == [1, 2, 2]
+    assert load_config(out) == config
+
+
+def test_another_file_is_not_overwritten(tmp_path, capsys):
+    (tmp_path / "notes.json").write_text("{}")
+    assert attn8_command("bench", "kernel", "--out", tmp_path / "notes.json") == 2
+    assert (tmp_path / "notes.json").read_text() == "{}"
+    assert "--fresh" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arm", ["auto", "sdpa", "eager", "onnxruntime", "openvino"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"causal": True, "kv_heads": 2}, {"mask": "dense"}, {"mask": "additive"}],
+    ids=str,
+)
+def test_arms_compute_the_same_attention(arm, options):
+    if arm in ("onnxruntime", "openvino") and not importlib.util.find_spec(arm):
+        pytest.skip("an optional install")
+    facts = KernelBench(KernelCase(**SMALL, **options), arm, CPU).facts()
+    assert facts["error"] < (0.05 if arm == "auto" else 1e-5)
+
+
+def test_an_arm_that_fell_back_is_not_timed():
+    with pytest.raises(UnavailableError, match="fell back"):
+        KernelBench(KernelCase(shape="1,2,1,64,8"), "auto", CPU).facts()
+
+
+@pytest.mark.parametrize("arm", ["int16", "eager"])
+@torch.no_grad()
+def test_a_model_from_a_folder(tmp_path, arm):
+    tiny_causal_lm("llama").save_pretrained(tmp_path)
+    bench = ModelBench(
+        ModelCase(name=str(tmp_path), length=20, generate=3, batch=2, backend="cpu"), arm, CPU
+    )
+    facts = bench.facts()
+    assert 0 < facts["attention_share"] < 1
+    assert facts["coverage"] == (
+        {"calls": 6, "low_precision": 6, "fallbacks": {}} if arm == "int16" else None
+    )
+    assert set(bench.sample()) == {"seconds", "first_token", "between_tokens", "tokens_per_second"}
+
+
+def test_version_1_reports_in_every_format_and_repeats(tmp_path, capsys):
+    paths = [tmp_path / f"r.{suffix}" for suffix in ("md", "csv", "html")]
+    assert (
+        attn8_command("report", STORED, *(word for path in paths for word in ("--out", path))) == 0
+    )
+    assert "speed-up" in capsys.readouterr().out
+    assert all("1,2,600,600,32" in path.read_text() for path in paths)
+    assert paths[2].read_text().count("data:image/png") == 3
+    assert load_config(STORED).processes == 3
+
+
+def test_compare_warns_of_another_machine_and_fails_on_a_regression(tmp_path, capsys):
+    slower = json.loads(STORED.read_text())
+    slower["environment"]["cpu"]["name"] = "another"
+    for turns in slower["entries"][0]["cells"][1]["processes"]:
+        for sample in (sample for turn in turns for sample in turn):
+            sample["seconds"] *= 100
+    (tmp_path / "new.json").write_text(json.dumps(slower))
+    assert attn8_command("compare", STORED, STORED, "--fail-on-regression") == 0
+    assert attn8_command("compare", STORED, tmp_path / "new.json", "--fail-on-regression") == 1
+    assert "the machines differ in CPU name" in capsys.readouterr().out

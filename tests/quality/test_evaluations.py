@@ -1,0 +1,181 @@
+import json
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from PIL import Image
+
+import attn8
+from attn8.quality import image_metrics, images, runner
+from attn8.quality.reports import report_of
+from attn8.quality.summary import Threshold
+from commands import attn8_command
+from models import tiny_flux
+
+STORED = Path(__file__).parents[1] / "data" / "eval-result-v1.json"
+
+
+@pytest.fixture(scope="module")
+def flux(tmp_path_factory):
+    torch.manual_seed(0)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "cat": 2}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="?", model_max_length=16
+    )
+    clip = transformers.CLIPTextConfig(
+        vocab_size=4, hidden_size=32, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2,
+        bos_token_id=0, eos_token_id=2,
+    )  # fmt: skip
+    t5 = transformers.T5Config(vocab_size=4, d_model=32, d_kv=8, d_ff=8, num_layers=1, num_heads=2)
+    vae = diffusers.AutoencoderKL(block_out_channels=(32,), latent_channels=1, shift_factor=0.0)
+    folder = tmp_path_factory.mktemp("flux")
+    diffusers.FluxPipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(), vae, transformers.CLIPTextModel(clip), tokenizer,
+        transformers.T5EncoderModel(t5), tokenizer, tiny_flux(),
+    ).save_pretrained(folder)  # fmt: skip
+    return folder
+
+
+@pytest.fixture
+def without_learned_metrics(monkeypatch):
+    def absent():
+        raise OSError("no network")
+
+    monkeypatch.setattr(image_metrics, "load_lpips", absent)
+    monkeypatch.setattr(image_metrics, "_load_dinov2", absent)
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def test_images_from_prompts(flux, tmp_path, capsys, without_learned_metrics):
+    (tmp_path / "p.txt").write_text("a cat\n=<b>a</b>\nunused\n")
+    command = [
+        "eval",
+        "images",
+        "--model",
+        flux,
+        "--prompts",
+        tmp_path / "p.txt",
+        "--num_prompts",
+        2,
+    ]
+    command += ["--num_inference_steps", 2, "--height", 16, "--width", 16, "--out", tmp_path]
+    assert (
+        attn8_command(*command, "--test", "int16", "--test", "eager", "--fail-if", "worst_psnr<40")
+        == 0
+    )
+    printed = capsys.readouterr().out
+    assert printed.startswith("lpips is missing")
+    assert "8 of 8 attention calls in low precision" in printed
+    page = (tmp_path / "report.html").read_text()
+    assert (page.count("data:image/png"), "<b>a" in page) == (4, False)
+    assert "'=<b>a</b>" in (tmp_path / "items.csv").read_text()
+    assert attn8_command(*command, "--fail-if", "psnr<101") == 1
+    assert attn8_command(*command, "--fail-if", "lpips>0.1") == 2
+
+
+def test_black_and_nan_images_are_called_out(flux, tmp_path, without_learned_metrics):
+    settings = runner.Settings(str(flux), warmup=0)
+    task = images.images_task(settings, images.Generation(debug_prompt="a cat"), tmp_path)
+    pixels = iter([None, np.zeros((16, 16, 3)), np.full((16, 16, 3), np.nan)])
+    task.run = lambda _: next(pixels)
+    result = runner.evaluate(task, settings, None, False, lambda: None)
+    notes = report_of(result, tmp_path).notes
+    assert {
+        "WARNING: sdpa gave a black image for a cat",
+        "WARNING: auto gave a NaN image for a cat",
+    } <= set(notes)
+    assert Threshold("psnr<10").failures(result)
+
+
+def test_an_interrupted_evaluation_resumes(tmp_path):
+    loaded = []
+
+    def load(index):
+        loaded.append(index)
+        if loaded == [0, 1]:
+            raise KeyboardInterrupt
+        return index
+
+    task = runner.Task(
+        "text", {}, torch.nn.ReLU(), ["a", "b"], load, abs, lambda *_: {"kl": 0.0}, ["kl"]
+    )
+    arguments = task, runner.Settings("model"), tmp_path / "results.json", False, lambda: None
+    with pytest.raises(KeyboardInterrupt):
+        runner.evaluate(*arguments)
+    assert [entry["item"] for entry in runner.evaluate(*arguments)["entries"]] == ["a", "b"]
+    assert loaded == [0, 1, 1]
+
+
+def test_version_1_opens(capsys):
+    assert attn8_command("report", STORED) == 0
+    assert "word_error_rate" in capsys.readouterr().out
+
+
+@pytest.mark.pretrained
+def test_text(tmp_path):
+    command = ["eval", "text", "--model", "openai-community/gpt2", "--length", 96, "--windows", 1]
+    assert (
+        attn8_command(*command, "--out", tmp_path, "--fail-if", "perplexity_change_percent>0.5")
+        == 0
+    )
+    figures = results(tmp_path)["entries"][0]["arms"]["auto"]
+    assert figures["coverage"]["low_precision"] == 12
+    assert 0 < figures["metrics"]["kl"] < 0.01
+
+
+@pytest.mark.pretrained
+def test_vision_names_and_skips_an_unreadable_file(tmp_path, capsys):
+    Image.effect_mandelbrot((90, 60), (-2, -1, 1, 1), 50).save(tmp_path / "grey.png")
+    (tmp_path / "broken.jpg").write_text("no image")
+    command = ["eval", "vision", tmp_path, "--model", "google/vit-base-patch16-224", "--size", 112]
+    assert attn8_command(*command, "--out", tmp_path / "out", "--fail-if", "top1_agreement<1") == 0
+    assert f"Skipped: cannot read {tmp_path / 'broken.jpg'}" in capsys.readouterr().out
+
+
+@pytest.mark.pretrained
+def test_speech(tmp_path):
+    assert (
+        attn8_command(
+            "eval",
+            "speech",
+            "--warmup-iters",
+            0,
+            "--out",
+            tmp_path,
+            "--fail-if",
+            "word_error_rate>0.1",
+        )
+        == 0
+    )
+    assert "ticket" in results(tmp_path)["entries"][0]["arms"]["auto"]["transcript"]
+
+
+@pytest.mark.pretrained
+def test_layers_saves_a_plan_that_fits(tmp_path):
+    assert (
+        attn8_command("eval", "layers", "--out", tmp_path, "--save-plan", tmp_path / "plan.json")
+        == 0
+    )
+    assert len(results(tmp_path)["entries"]) == 12
+    attn8.apply(
+        transformers.AutoModel.from_pretrained("facebook/dinov2-small"), plan=tmp_path / "plan.json"
+    )
+
+
+@pytest.mark.parametrize(
+    "command", [["eval", "text", "--model"], ["eval", "images", "--model"], ["bench", "model"]]
+)
+def test_a_wrong_model_gets_one_line(tmp_path, capsys, command):
+    assert (
+        attn8_command(*command, tmp_path / "no" / "such" / "model", "--out", tmp_path / "out") == 2
+    )
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: cannot load")

@@ -1,0 +1,40 @@
+import pytest
+
+from attn8.quality.prompts import load_prompts
+
+WANT = ["a red, round café", 'a sign saying "open"']
+
+
+@pytest.mark.parametrize(
+    "saved", [{}, {"encoding": "utf-8-sig", "newline": "\r\n"}, {"encoding": "utf-16"}]
+)
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.txt", 'a red, round café\n\n a sign saying "open" \n'),
+        ("p.csv", 'Prompts,Category\n"a red, round café",x\n,\n"a sign saying ""open""",y\n'),
+        ("p.CSV", 'Prompts\n\nid; Prompt\n1;a red, round café\n2;"a sign saying ""open"""'),
+        ("p.csv", 'prompt\na red, round café\n"a sign saying ""open"""\n'),
+        ("p.jsonl", '{"id": 1, "prompt": "a red, round café"}\n\n"a sign saying \\"open\\""\n'),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, text, saved):
+    (tmp_path / name).write_text(text, **{"encoding": "utf-8", **saved})
+    assert load_prompts(str(tmp_path / name)) == WANT
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("p.csv", "a cat,1\na dog,2\n", "no column"),
+        ("p.csv", "prompt,id\na big, red cat,1\n", "line 2 has 3 cells"),
+        ("p.csv", 'prompt,id\n"a cat,1\na dog,2\n', "quote"),
+        ("p.jsonl", '"ok"\n{"name": "x"}\n', "line 2"),
+        ("p.txt", "\n \n", "no prompt"),
+        ("p.xlsx", "", "neither"),
+    ],
+)
+def test_ambiguous_files_are_refused(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=message):
+        load_prompts(str(tmp_path / name))
