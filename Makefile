@@ -1,10 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
+NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 INSTALL = $(BIN)/pip install --constraint constraints.txt
 
-.PHONY: demo test lint format sanitize package-check gpu-proof gpu-check lpips-check clean
+.PHONY: demo test lint format sanitize package-check isa-proof gpu-proof gpu-check lpips-check clean
 
 demo: $(VENV)/eval.installed
 	$(BIN)/attn8 demo $(ARGS)
@@ -34,6 +34,10 @@ gpu-proof: $(VENV)/dev.installed
 		tests/conformance tests/backends/test_triton.py $(GPU_PROOF_ARGS)
 	$(BIN)/pytest -q -n auto -m compiles tests/backends/test_triton_compiles.py
 
+# The kernels that this CPU cannot run. Needs cmake, g++-aarch64-linux-gnu, qemu-user and llvm-mca.
+isa-proof: $(VENV)/dev.installed
+	scripts/$@.sh $(abspath $(BIN))
+
 # Uses the torch, Triton, pytest and hypothesis of $(PYTHON), since it must not need a network.
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py gpu-check.json
@@ -45,7 +49,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # Python sources are used in place; the extension is rebuilt when its sources change.
-$(VENV)/%.installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/pip
+$(VENV)/%.installed: pyproject.toml constraints.txt CMakeLists.txt csrc/sources.cmake $(NATIVE) | $(BIN)/pip
 	$(INSTALL) --editable '.[$*]'
 	touch $@
 

@@ -12,6 +12,7 @@
 #include <map>
 #include <stdexcept>
 
+#include "core/direct.h"
 #include "core/schedule.h"
 #include "isa/registry.h"
 
@@ -97,7 +98,7 @@ class Call {
        std::optional<Tensor> mask, std::optional<Tensor> sinks, std::optional<int64_t> left,
        std::optional<int64_t> right, bool bottom_right, std::optional<Tensor> cos,
        std::optional<Tensor> sin, bool interleaved, const std::vector<int64_t>& query_offsets,
-       const std::vector<int64_t>& key_offsets)
+       const std::vector<int64_t>& key_offsets, std::tuple<int, int, int> schedule)
       : inputs_{query, key, value, cos, sin},
         encodings_{query_encoding, key_encoding, value_encoding},
         kept_{mask, sinks} {
@@ -107,6 +108,7 @@ class Call {
                                                              {"fp8", Precision::kFp8}};
     problem_ = {
         .kernel = &find_kernel(isa),
+        .schedule = {std::get<0>(schedule), std::get<1>(schedule), std::get<2>(schedule)},
         .precision = look_up("precision", precision, precisions),
         .query = operand_of(query, query_encoding),
         .key = operand_of(key, key_encoding),
@@ -145,6 +147,15 @@ class Call {
     const nb::gil_scoped_release unlocked;
     if (heads_) return attn8::run(problem_, *heads_, outputs, {torch_parallel_for, threads});
     attn8::run(problem_, outputs, {torch_parallel_for, threads});
+  }
+
+  void run_direct(const OutputTensor& out, const std::optional<OutputTensor>& lse,
+                  int threads) const {
+    if (heads_) throw std::invalid_argument("a packed call no longer has its inputs");
+    const Outputs outputs{array_of(out), array_of(lse)};
+    check(problem_, outputs);
+    const nb::gil_scoped_release unlocked;
+    attn8::run_direct(problem_, outputs, {torch_parallel_for, threads});
   }
 
   int64_t packed_bytes() const {
@@ -196,14 +207,15 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, const std::string&, Tensor, Tensor, Tensor,
                     OptionalEncoding, OptionalEncoding, OptionalEncoding, double, float,
                     OptionalTensor, OptionalTensor, Reach, Reach, bool, OptionalTensor,
-                    OptionalTensor, bool, Offsets, Offsets>(),
+                    OptionalTensor, bool, Offsets, Offsets, std::tuple<int, int, int>>(),
            "isa"_a, "precision"_a, "query"_a, "key"_a, "value"_a, "query_encoding"_a = nb::none(),
            "key_encoding"_a = nb::none(), "value_encoding"_a = nb::none(), "scale"_a = 1.0,
            "softcap"_a = 0.0f, "mask"_a = nb::none(), "sinks"_a = nb::none(), "left"_a = nb::none(),
            "right"_a = nb::none(), "bottom_right"_a = false, "cos"_a = nb::none(),
            "sin"_a = nb::none(), "interleaved"_a = false, "query_offsets"_a = nb::tuple(),
-           "key_offsets"_a = nb::tuple())
+           "key_offsets"_a = nb::tuple(), "schedule"_a = nb::make_tuple(0, 8, 0))
       .def("pack", &Call::pack, "threads"_a)
       .def("run", &Call::run, "out"_a, "lse"_a.none(), "threads"_a)
+      .def("run_direct", &Call::run_direct, "out"_a, "lse"_a.none(), "threads"_a)
       .def_prop_ro("packed_bytes", &Call::packed_bytes);
 }

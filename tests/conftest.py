@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 if TRITON_DEVICE:
     ISAS = ()  # The GPU backend is tested without building the extension.
 else:
+    import foreign
     from attn8.backends.cpu import machine
 
     ISAS = machine.runnable()
@@ -43,6 +44,12 @@ def engines(precisions):
     """Every backend and instruction set, in each of the precisions."""
     if TRITON_DEVICE:
         found = [Engine("triton", None, precision, TRITON_DEVICE) for precision in precisions]
+    elif foreign.BUILDS:
+        found = [
+            Engine("cpu", isa, precision)
+            for isa in foreign.FOREIGN_ISAS
+            for precision in precisions
+        ]
     else:
         kernels = [*(("cpu", isa) for isa in ISAS), ("reference", None)]
         found = [Engine(*kernel, precision) for kernel in kernels for precision in precisions]
@@ -79,4 +86,11 @@ def quick_interpreter():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
         patch.setattr(interpreter.InterpretedFunction, "__call__", call_from_a_kernel)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_tuning_of_the_users(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ATTN8_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield

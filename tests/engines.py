@@ -1,3 +1,4 @@
+import importlib
 import os
 from dataclasses import dataclass
 
@@ -35,7 +36,9 @@ class Engine:
         return f"{self.isa or self.backend or 'torch'}-{self.precision}"
 
     def activate(self, monkeypatch):
-        if self.isa:
+        if os.environ.get("ATTN8_TEST_FOREIGN"):
+            importlib.import_module("foreign").run_on(self.isa, monkeypatch)
+        elif self.isa:
             monkeypatch.setenv("ATTN8_ISA", self.isa)
         return self
 

@@ -10,9 +10,6 @@
 namespace attn8 {
 namespace {
 
-// Tiles that every strip of a job visits before any moves on: they stay in the L2 cache meanwhile.
-constexpr int64_t kTilesPerSweep = 8;
-
 class StripAttention {
  public:
   StripAttention(const Head& head, int64_t index, int slot, Scratch& scratch)
@@ -155,10 +152,13 @@ void attend(const Head& head, Range strips, const Outputs& outputs, Scratch& scr
   }
   {
     const FloatMode mode(Subnormals::kFlush);
-    for (int64_t first = tiles.begin; first < tiles.end; first += kTilesPerSweep) {
-      for (auto& strip : active) strip.visit({first, first + kTilesPerSweep}, false);
+    const int sweep = head.problem().schedule.tiles_per_sweep;
+    head.problem().kernel->claim_registers();
+    for (int64_t first = tiles.begin; first < tiles.end; first += sweep) {
+      for (auto& strip : active) strip.visit({first, first + sweep}, false);
     }
     for (auto& strip : active) strip.visit_faint_tiles_if_they_count();
+    head.problem().kernel->release_registers();
   }
   for (const auto& strip : active) strip.write(outputs);
 }

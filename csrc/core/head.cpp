@@ -29,24 +29,6 @@ Recipe recipe_for(Precision precision) {
   return {kScores16, kValuesFp8, 0.05f};
 }
 
-Rows rows_of(const Problem& problem, const Operand& operand, const Sequence& sequence, int64_t head,
-             int64_t first) {
-  Rows rows;
-  rows.stored = operand.values.matrix(sequence.index, head, first);
-  rows.width = static_cast<int>(operand.values.shape[3]);
-  const bool per_token = operand.block == kPerPackedToken;
-  rows.descale = operand.descale.matrix(sequence.index, head, per_token ? first : 0);
-  rows.block = per_token ? 1 : operand.block;
-  rows.zero_point = operand.zero_point;
-  if (&operand == &problem.value) return rows;
-  const int64_t position = &operand == &problem.query ? problem.diagonal(sequence) : 0;
-  rows.cos = problem.cos.matrix(sequence.index, 0, position);
-  rows.sin = problem.sin.matrix(sequence.index, 0, position);
-  rows.rotary_width = static_cast<int>(problem.cos.shape[3]);
-  rows.interleaved = problem.interleaved;
-  return rows;
-}
-
 // The largest or smallest step and norm among the packed blocks.
 template <class Choose>
 Grain extreme_grain(const CodedBlocks& blocks, float start, Choose choose) {
@@ -60,10 +42,10 @@ Grain extreme_grain(const CodedBlocks& blocks, float start, Choose choose) {
 
 }  // namespace
 
-void CodedBlocks::reset(int64_t blocks, int capacity, int width, int terms_per_word) {
+void CodedBlocks::reset(int64_t blocks, int capacity, int width, const ScoreKernel& kernel) {
   capacity_ = capacity;
   runs_ = static_cast<int>(ceil_div(width, kRun));
-  words_ = static_cast<int>(ceil_div(width, terms_per_word));
+  words_ = round_up(ceil_div(width, kernel.terms_per_word), kernel.word_multiple);
   storage_.resize(blocks * capacity_ * (1 + runs_ + words_));
   grains.resize(blocks);
 }
@@ -134,9 +116,10 @@ void Head::take_statistics(Scratch& scratch) {
 
 void Head::open_format(ScoreFormat format) {
   const Kernel& kernel = *problem_->kernel;
-  const int terms = kernel.scores[format].terms_per_word, width = problem_->width();
-  queries_[format].reset(strips_per_member_ * problem_->group(), kernel.strip, width, terms);
-  keys_[format].reset(present_.size(), kTile, width, terms);
+  const int width = problem_->width();
+  queries_[format].reset(strips_per_member_ * problem_->group(), kernel.strip, width,
+                         kernel.scores[format]);
+  keys_[format].reset(present_.size(), kTile, width, kernel.scores[format]);
   finest_ = format;
 }
 
@@ -269,16 +252,13 @@ bool Head::rounds_to_fp8(const Operand& operand) const {
 }
 
 Rows Head::query_rows(int64_t member) const {
-  return rows_of(*problem_, problem_->query, sequence(), query_head(member),
-                 sequence().first_query);
+  return rows_of(*problem_, problem_->query, sequence(), query_head(member));
 }
 
-Rows Head::key_rows() const {
-  return rows_of(*problem_, problem_->key, sequence(), id_.key_head, sequence().first_key);
-}
+Rows Head::key_rows() const { return rows_of(*problem_, problem_->key, sequence(), id_.key_head); }
 
 Rows Head::value_rows() const {
-  return rows_of(*problem_, problem_->value, sequence(), id_.key_head, sequence().first_key);
+  return rows_of(*problem_, problem_->value, sequence(), id_.key_head);
 }
 
 }  // namespace attn8

@@ -26,7 +26,7 @@ struct Strip {
 // Strips of queries or tiles of keys, in one format.
 class CodedBlocks {
  public:
-  void reset(int64_t blocks, int capacity, int width, int terms_per_word);
+  void reset(int64_t blocks, int capacity, int width, const ScoreKernel&);
   void release();
   CodedTokens operator[](int64_t block) const;
   int64_t bytes() const { return storage_.bytes(); }

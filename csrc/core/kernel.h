@@ -16,6 +16,7 @@ constexpr int work_floats(int width) { return (kTile + 1) * round_up(width, kRow
 
 struct ScoreKernel {
   int terms_per_word;
+  int word_multiple;  // A token's room is rounded up to this many words.
   Grain (*pack_queries)(const Tokens&, const Projections&, const CodedTokens&, float* work);
   Grain (*pack_keys)(const Tokens&, const Projections&, const CodedTokens&, float* work);
   // Adds each key's term, and its log2_size unless that is null.
@@ -36,6 +37,10 @@ struct Kernel {
   ScoreKernel scores[kScoreFormats];
   ValueKernel values[kValueFormats];
 
+  // Called around a thread's products, for a matrix unit that other libraries configure too.
+  void (*claim_registers)();
+  void (*release_registers)();
+
   // Writes the token's values, padded with zeros, and returns their largest magnitude.
   float (*sample_row)(const Rows&, int64_t token, float* out);
   // The mean, and the mean distance from it, of each channel of the padded rows.
@@ -47,6 +52,8 @@ struct Kernel {
   void (*adjust)(const Adjustments&, Scores&);
 
   void (*write_output)(const RunningRows&, const OutputRows&, float* work);
+
+  void (*attend_direct)(const DirectTile&, DirectRow* rows, int count, float* work);
 };
 
 }  // namespace attn8

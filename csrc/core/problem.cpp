@@ -100,6 +100,25 @@ std::vector<Sequence> split_sequences(const Problem& problem,
   return sequences;
 }
 
+Rows rows_of(const Problem& problem, const Operand& operand, const Sequence& sequence,
+             int64_t head) {
+  const int64_t first = &operand == &problem.query ? sequence.first_query : sequence.first_key;
+  Rows rows;
+  rows.stored = operand.values.matrix(sequence.index, head, first);
+  rows.width = static_cast<int>(operand.values.shape[3]);
+  const bool per_token = operand.block == kPerPackedToken;
+  rows.descale = operand.descale.matrix(sequence.index, head, per_token ? first : 0);
+  rows.block = per_token ? 1 : operand.block;
+  rows.zero_point = operand.zero_point;
+  if (&operand == &problem.value) return rows;
+  const int64_t position = &operand == &problem.query ? problem.diagonal(sequence) : 0;
+  rows.cos = problem.cos.matrix(sequence.index, 0, position);
+  rows.sin = problem.sin.matrix(sequence.index, 0, position);
+  rows.rotary_width = static_cast<int>(problem.cos.shape[3]);
+  rows.interleaved = problem.interleaved;
+  return rows;
+}
+
 void check(const Problem& problem) {
   const auto [batch, heads, queries, width] = problem.query.values.shape;
   const int64_t key_heads = problem.key_heads(), keys = problem.key.values.shape[2];
@@ -120,6 +139,10 @@ void check(const Problem& problem) {
   check_operand(problem.key, sequences, most_keys);
   check_operand(problem.value, sequences, most_keys);
 
+  const Schedule& schedule = problem.schedule;
+  require(schedule.strips_per_job >= 0 && schedule.strips_per_job <= kMostStripsPerJob &&
+              schedule.tiles_per_sweep >= 1,
+          "the schedule is out of range");
   require(std::isfinite(problem.scale), "scale must be finite");
   require(problem.softcap >= 0 && std::isfinite(problem.softcap), "softcap must be positive");
   require(std::min(problem.left, problem.right) >= 0 &&

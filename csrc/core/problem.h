@@ -45,8 +45,21 @@ enum class Precision { kAuto, kInt8, kInt16, kFp8 };
 // Far enough to reach any key, near enough to add to any index.
 constexpr int64_t kUnbounded = int64_t{1} << 60;
 
+// Strips that share a pass over the keys, so that a long head is read from memory once for them.
+constexpr int kMostStripsPerJob = 16;
+
+// How the work is divided, which changes no bit of the result. Zero leaves a choice to the core.
+struct Schedule {
+  enum Split { kBySize, kHeadPerThread, kThreadsPerHead };
+  int strips_per_job = 0;
+  // Tiles that every strip of a job visits before any moves on: they stay in L2 meanwhile.
+  int tiles_per_sweep = 8;
+  int split = kBySize;
+};
+
 struct Problem {
   const Kernel* kernel = nullptr;
+  Schedule schedule;
   Precision precision = Precision::kAuto;
   Operand query, key, value;
   std::vector<Sequence> sequences;
@@ -79,6 +92,9 @@ struct Outputs {
 // One sequence per batch item, or per pair of neighbouring offsets if there are any.
 std::vector<Sequence> split_sequences(const Problem&, const std::vector<int64_t>& query_offsets,
                                       const std::vector<int64_t>& key_offsets);
+
+// One head of one sequence of the problem's query, key or value.
+Rows rows_of(const Problem&, const Operand&, const Sequence&, int64_t head);
 
 // These throw std::invalid_argument for anything that would lead the core outside an array.
 void check(const Problem&);

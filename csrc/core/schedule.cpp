@@ -9,6 +9,7 @@ namespace {
 
 // With this many jobs each, threads finish close together.
 constexpr int kJobsPerThread = 8;
+constexpr int kUsualStripsPerJob = 8;
 
 // Elements of Q, K and V that are held in packed form at once, unless one head has more.
 constexpr int64_t kElementsPerWave = int64_t{1} << 22;
@@ -57,11 +58,15 @@ void pack_together(const Problem& problem, std::span<const HeadId> ids, std::spa
   }
 }
 
-void attend_together(std::span<const Head> heads, const Outputs& outputs, Team& team) {
+void attend_together(const Problem& problem, std::span<const Head> heads, const Outputs& outputs,
+                     Team& team) {
   int64_t strips = 0;
   for (const Head& head : heads) strips += strips_of(head);
-  const int64_t per_job =
-      std::clamp<int64_t>(strips / (4 * kJobsPerThread * team.size()), 1, kStripsPerJob);
+  int64_t per_job = problem.schedule.strips_per_job;
+  if (per_job == 0) {
+    per_job =
+        std::clamp<int64_t>(strips / (4 * kJobsPerThread * team.size()), 1, kUsualStripsPerJob);
+  }
   std::vector<int64_t> jobs;
   for (const Head& head : heads) jobs.push_back(ceil_div(strips_of(head), per_job));
   run_all(team, jobs, [&](int64_t h, int64_t job, Scratch& scratch) {
@@ -74,6 +79,8 @@ void attend_together(std::span<const Head> heads, const Outputs& outputs, Team& 
 // A small head is best left to one thread, whose cache then holds it from packing to output.
 void run_each_alone(const Problem& problem, std::span<const HeadId> ids, const Outputs& outputs,
                     Team& team) {
+  const int chosen = problem.schedule.strips_per_job,
+            per_job = chosen ? chosen : kUsualStripsPerJob;
   std::vector<Head> heads(team.size());
   team.run(ids.size(), [&](int64_t h, int member) {
     Head& head = heads[member];
@@ -83,8 +90,8 @@ void run_each_alone(const Problem& problem, std::span<const HeadId> ids, const O
       for (int64_t job = 0; job < head.pack_jobs(); ++job) head.pack(job, scratch);
     } while (head.refine());
     const int64_t strips = strips_of(head);
-    for (int64_t first = 0; first < strips; first += kStripsPerJob) {
-      attend(head, {first, std::min(strips, first + kStripsPerJob)}, outputs, scratch);
+    for (int64_t first = 0; first < strips; first += per_job) {
+      attend(head, {first, std::min(strips, first + per_job)}, outputs, scratch);
     }
   });
 }
@@ -99,7 +106,7 @@ void run_in_waves(const Problem& problem, std::span<const HeadId> ids, const Out
     }
     heads.resize(count);
     pack_together(problem, ids.first(count), heads, team);
-    attend_together(heads, outputs, team);
+    attend_together(problem, heads, outputs, team);
     ids = ids.subspan(count);
   }
 }
@@ -115,7 +122,9 @@ void run(const Problem& problem, const Outputs& outputs, Threads threads) {
   for (HeadId id : ids) {
     const bool is_small = work_of(id) * kJobsPerThread * team.size() <= total &&
                           elements_of(problem, id) * team.size() <= kElementsPerWave;
-    (is_small ? small : large).push_back(id);
+    const int split = problem.schedule.split;
+    const bool alone = split == Schedule::kBySize ? is_small : split == Schedule::kHeadPerThread;
+    (alone ? small : large).push_back(id);
   }
   run_in_waves(problem, large, outputs, team);
   run_each_alone(problem, small, outputs, team);
@@ -133,7 +142,7 @@ std::vector<Head> pack(const Problem& problem, Threads threads) {
 void run(const Problem& problem, const std::vector<Head>& heads, const Outputs& outputs,
          Threads threads) {
   Team team(problem, threads);
-  attend_together(heads, outputs, team);
+  attend_together(problem, heads, outputs, team);
 }
 
 }  // namespace attn8

@@ -130,6 +130,23 @@ struct Adjustments {
   KeyBits uncentred_keys;
 };
 
+constexpr int kMostDirectRows = 16;
+
+// One query's running softmax, in natural units, and what it sees of the present tile.
+struct DirectRow {
+  const float* query = nullptr;  // Scaled and padded.
+  float* sums = nullptr;
+  float level = 0;
+  float mass = 0;
+  KeyBits visible = 0;
+  Matrix bias = {};
+};
+
+struct DirectTile {
+  Tokens keys, values;
+  float softcap;
+};
+
 // Row i of the output is sums * unit * sum_factor[i] + centre * centre_factor[i].
 struct OutputRows {
   Matrix out;

@@ -1,6 +1,7 @@
 #include "core/visibility.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace attn8 {
 
@@ -70,6 +71,11 @@ void Visibility::mark_seen(float floor, std::vector<KeyBits>& seen) const {
       for (int i = 0; i < queries.size(); ++i) seen[tile] |= rows[i];
     }
   }
+}
+
+void Visibility::read_one(int64_t query, int64_t tile, DirectRow& row) const {
+  read_rows({query, query + 1}, tile, -INFINITY, static_cast<bool>(mask_), &row.visible);
+  if (mask_ && mask_.dtype != Dtype::kBool) row.bias = mask_at(query, tile);
 }
 
 TileView Visibility::read(Range queries, int64_t tile, KeyBits present, TileMask& mask) const {

@@ -32,6 +32,9 @@ class Visibility {
   // size, unless a bias or the soft cap makes that size join late.
   TileView read(Range queries, int64_t tile, KeyBits present, TileMask& mask) const;
 
+  // Sets what one query sees of a tile, and its bias.
+  void read_one(int64_t query, int64_t tile, DirectRow&) const;
+
  private:
   KeyBits band(int64_t first_query, int64_t last_query, int64_t tile) const;
   Matrix mask_at(int64_t query, int64_t tile) const;

@@ -2,31 +2,24 @@
 
 #include <stdexcept>
 
+#include "isa/features.h"
+
 namespace attn8 {
 
-extern const Kernel kScalarKernel, kAvx2Kernel, kAvx512VnniKernel;
-
-namespace {
-
-#if defined(ATTN8_X86_KERNELS)
-// Every CPU with AVX2 and FMA also has F16C, which not every compiler can ask about.
-bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-
-bool has_avx512_vnni() {
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-         __builtin_cpu_supports("avx512vnni");
-}
-#endif
-
-}  // namespace
+extern const Kernel kScalarKernel, kAvx2Kernel, kAvxVnniKernel, kAvx512VnniKernel, kAmxKernel,
+    kNeonDotprodKernel, kNeonI8mmKernel;
 
 std::span<const InstructionSet> instruction_sets() {
   static const InstructionSet sets[] = {
-      {"scalar", &kScalarKernel, true},
-#if defined(ATTN8_X86_KERNELS)
-      {"avx2", &kAvx2Kernel, has_avx2()},
-      {"avx512_vnni", &kAvx512VnniKernel, has_avx512_vnni()},
+      {"scalar", &kScalarKernel, runs_scalar()},
+#if defined(__x86_64__)
+      {"avx2", &kAvx2Kernel, runs_avx2()},
+      {"avx_vnni", &kAvxVnniKernel, runs_avx_vnni()},
+      {"avx512_vnni", &kAvx512VnniKernel, runs_avx512_vnni()},
+      {"amx", &kAmxKernel, runs_amx()},
+#elif defined(__aarch64__)
+      {"neon_dotprod", &kNeonDotprodKernel, runs_neon_dotprod()},
+      {"neon_i8mm", &kNeonI8mmKernel, runs_neon_i8mm()},
 #endif
   };
   return sets;

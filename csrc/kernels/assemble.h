@@ -3,6 +3,7 @@
 
 #include "core/kernel.h"
 #include "kernels/adjust.h"
+#include "kernels/direct.h"
 #include "kernels/masks.h"
 #include "kernels/moments.h"
 #include "kernels/pack_tokens.h"
@@ -16,8 +17,8 @@ namespace {
 
 template <class C>
 constexpr ScoreKernel score_kernel() {
-  return {C::kTermsPerWord, pack_tokens<C, Side::kQueries>, pack_tokens<C, Side::kKeys>,
-          multiply_scores<C>};
+  return {C::kTermsPerWord, C::kWordMultiple, pack_tokens<C, Side::kQueries>,
+          pack_tokens<C, Side::kKeys>, multiply_scores<C>};
 }
 
 template <class C>
@@ -31,12 +32,15 @@ constexpr Kernel assemble() {
       .strip = kStrip,
       .scores = {score_kernel<Narrow>(), score_kernel<Wide>(), score_kernel<Float32>()},
       .values = {value_kernel<Narrow>(), value_kernel<Wide>(), value_kernel<Fp8<Wide>>()},
+      .claim_registers = Narrow::claim_registers,
+      .release_registers = Narrow::release_registers,
       .sample_row = sample_row,
       .moments = moments,
       .read_visible = read_visible,
       .read_bias = read_bias,
       .adjust = adjust,
       .write_output = write_output,
+      .attend_direct = attend_direct,
   };
 }
 

@@ -15,8 +15,8 @@ static_assert(kStrip <= kMaxStrip && kRowAlign % kLanes == 0);
 struct Codec {
   using Sums = Ints;
 
-  // Rows of the register tile, which is one strip wide. AVX-512 has twice the registers.
-  static constexpr int kTileRows = kLanes == 16 ? 8 : 4;
+  // Rows of the register tile, which is one strip wide.
+  static constexpr int kTileRows = kVectorRegisters == 32 ? 8 : 4;
   // Terms per accumulation, and the accumulators within a word that share them pair by pair.
   static constexpr int kRunTerms = kMaxWidth;
   static constexpr int kAccumulators = 1;
@@ -28,6 +28,13 @@ struct Codec {
   static constexpr bool kFp8Weights = false;
 
   static Floats total(Sums sums) { return to_floats(sums); }
+
+  // A matrix unit brings its own `multiply`, and may reorder the packed words of keys and values.
+  static constexpr bool kMatrixUnit = false;
+  static constexpr int kWordMultiple = 1;
+  static void reorder(int32_t*, int /*stride*/, int /*rows*/, int /*words*/) {}
+  static void claim_registers() {}
+  static void release_registers() {}
 };
 
 struct Int8 : Codec {

@@ -181,6 +181,7 @@ Grain pack_tokens(const Tokens& tokens, const Projections& projections, const Co
       }
     }
   }
+  if constexpr (kSide == Side::kKeys) C::reorder(out.words, kTile, count, words);
   grain.step = largest_magnitude(largest_step);
   grain.squared_norm = largest_magnitude(largest_norm);
   return grain;

@@ -103,6 +103,7 @@ void pack_values(const Tokens& tokens, const CodedValues& out, float* work) {
       store(words + j / kTerms * stride + c, C::pack_signed(terms));
     }
   }
+  C::reorder(words, stride, tokens.rows->width, keys / kTerms);
 }
 
 }  // namespace

@@ -40,9 +40,13 @@ template <class C, class Start, class Finish>
 [[gnu::always_inline]] inline void multiply(const int32_t* across, const int32_t* down,
                                             int64_t down_stride, int rows, int words, Start start,
                                             Finish finish) {
-  for (int first = 0; first < rows; first += C::kTileRows) {
-    multiply_tile<C>(across, across + words * kStrip, down, down_stride, first, start, finish,
-                     std::make_integer_sequence<int, C::kTileRows>{});
+  if constexpr (C::kMatrixUnit) {
+    C::multiply(across, down, down_stride, rows, words, start, finish);
+  } else {
+    for (int first = 0; first < rows; first += C::kTileRows) {
+      multiply_tile<C>(across, across + words * kStrip, down, down_stride, first, start, finish,
+                       std::make_integer_sequence<int, C::kTileRows>{});
+    }
   }
 }
 

@@ -77,7 +77,8 @@ template <Dtype kDtype>
 }
 
 inline void descale_row(const Rows& rows, int64_t token, float* x) {
-  const float descale = *rows.descale.floats(token / rows.block), zero_point = rows.zero_point;
+  const float descale = *rows.descale.floats(rows.block == 1 ? token : token / rows.block),
+              zero_point = rows.zero_point;
   const int width = rows.width;
   for (int c = 0; c < width; c += kLanes) store(x + c, (load(x + c) - zero_point) * descale);
   for (int c = width; c % kLanes; ++c) x[c] = 0;

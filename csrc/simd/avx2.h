@@ -1,4 +1,4 @@
-// Vector primitives for AVX2 with FMA and F16C. simd/portable.h defines what each one means.
+// Vector primitives for AVX2 with FMA and F16C. simd/plain.h defines what each one means.
 #pragma once
 
 #include <immintrin.h>
@@ -6,7 +6,8 @@
 namespace attn8 {
 namespace {
 constexpr int kLanes = 8;
-}
+constexpr int kVectorRegisters = 16;
+}  // namespace
 }  // namespace attn8
 
 #include "simd/vector.h"

@@ -1,4 +1,4 @@
-// Vector primitives for AVX-512 F, BW, DQ and VL. simd/portable.h defines what each one means.
+// Vector primitives for AVX-512 F, BW, DQ and VL. simd/plain.h defines what each one means.
 #pragma once
 
 #include <immintrin.h>
@@ -6,7 +6,8 @@
 namespace attn8 {
 namespace {
 constexpr int kLanes = 16;
-}
+constexpr int kVectorRegisters = 32;
+}  // namespace
 }  // namespace attn8
 
 #include "simd/vector.h"

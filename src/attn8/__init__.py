@@ -1,7 +1,8 @@
 """8-bit attention for PyTorch."""
 
-from attn8 import compat
+from attn8 import compat, distributed
 from attn8.dispatch.attention import attention
+from attn8.dispatch.cache import KVCache
 from attn8.dispatch.prepare import Prepared, prepare
 from attn8.dispatch.record import record
 from attn8.dispatch.varlen import attention_varlen
@@ -16,6 +17,7 @@ from attn8.spec.rope import Rope
 __version__ = "0.1.0"
 
 __all__ = [
+    "KVCache",
     "Plan",
     "Prepared",
     "Quantized",
@@ -25,6 +27,7 @@ __all__ = [
     "attention_varlen",
     "calibrate",
     "compat",
+    "distributed",
     "enabled",
     "prepare",
     "quantize",

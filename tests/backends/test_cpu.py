@@ -174,3 +174,10 @@ attn8.attention(q, k, v, window=(512, 512), precision="int16", backend="cpu")
 print(peak() - before)
 """
     assert int(subprocess.check_output([sys.executable, "-c", script])) < 100_000
+
+
+def test_a_kernel_that_fails_its_self_check_is_passed_over_loudly(monkeypatch):
+    monkeypatch.setattr(machine, "runnable", lambda: ("scalar", "good", "bad"))
+    monkeypatch.setattr(machine, "_self_check", {"good": None, "bad": "failed"}.get)
+    with pytest.warns(RuntimeWarning, match="bad kernel failed"):
+        assert machine._fastest.__wrapped__() == "good"

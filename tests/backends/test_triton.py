@@ -74,7 +74,8 @@ def test_the_kernels_make_the_errors_of_their_emulation(precision, is_causal):
     q, k, v = (x + 0.5 for x in inputs(192, 192, heads=1))
     out = run((q, k, v), precision=precision, is_causal=is_causal)
     want = emulation(q[0, 0], k[0, 0], v[0, 0], precision, is_causal)[None, None]
-    assert head_error(out, want) < 0.05 * head_error(out, attention64(q, k, v, None, is_causal)[0])
+    # Between float32 and float64, a few codes fall to the other side of a tie.
+    assert head_error(out, want) < 0.15 * head_error(out, attention64(q, k, v, None, is_causal)[0])
 
 
 @pytest.mark.parametrize(

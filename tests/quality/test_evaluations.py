@@ -28,15 +28,15 @@ def flux(tmp_path_factory):
         tokenizer_object=words, pad_token="?", model_max_length=16
     )
     clip = transformers.CLIPTextConfig(
-        vocab_size=4, hidden_size=32, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2,
-        bos_token_id=0, eos_token_id=2,
+        vocab_size=4, hidden_size=32, intermediate_size=8, num_hidden_layers=1,
+        num_attention_heads=2, bos_token_id=0, eos_token_id=2,
     )  # fmt: skip
     t5 = transformers.T5Config(vocab_size=4, d_model=32, d_kv=8, d_ff=8, num_layers=1, num_heads=2)
     vae = diffusers.AutoencoderKL(block_out_channels=(32,), latent_channels=1, shift_factor=0.0)
     folder = tmp_path_factory.mktemp("flux")
     diffusers.FluxPipeline(
-        diffusers.FlowMatchEulerDiscreteScheduler(), vae, transformers.CLIPTextModel(clip), tokenizer,
-        transformers.T5EncoderModel(t5), tokenizer, tiny_flux(),
+        diffusers.FlowMatchEulerDiscreteScheduler(), vae, transformers.CLIPTextModel(clip),
+        tokenizer, transformers.T5EncoderModel(t5), tokenizer, tiny_flux(),
     ).save_pretrained(folder)  # fmt: skip
     return folder
 

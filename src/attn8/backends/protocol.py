@@ -51,3 +51,9 @@ def unsupported_by_kernels(problem: Problem, largest_head: int) -> str | None:
     if max(problem.head_sizes) > largest_head:
         return f"head size {max(problem.head_sizes)} is above {largest_head}"
     return None
+
+
+def packed_result(result: Tensors) -> Packed:
+    """For a path that has no quantized form to keep: the smallest thing to keep is its result."""
+    out, lse = result
+    return Packed(lambda: (out.clone(), lse.clone()), out.nbytes + lse.nbytes)

@@ -2,7 +2,7 @@
 
 import torch
 
-from attn8.backends.protocol import Packed, Tensors
+from attn8.backends.protocol import Packed, Tensors, packed_result
 from attn8.numerics.emulation import emulate
 from attn8.spec.problem import Problem
 
@@ -27,9 +27,3 @@ class ReferenceBackend:
 
     def pack(self, problem: Problem) -> Packed:
         return packed_result(self.run(problem))
-
-
-def packed_result(result: Tensors) -> Packed:
-    """For a path that has no quantized form to keep: the smallest thing to keep is its result."""
-    out, lse = result
-    return Packed(lambda: (out.clone(), lse.clone()), out.nbytes + lse.nbytes)

@@ -20,7 +20,7 @@ def _cells(result: Result) -> dict[tuple[str, str], tuple[str, Cell]]:
 
 
 def compare(old: Result, new: Result, tolerance: float) -> tuple[Report, int]:
-    """The report, and the regressions: clearly slower beyond the tolerance, or no longer running."""
+    """The report, and the regressions: clearly slower beyond the tolerance, or not running."""
     before, after = _cells(old), _cells(new)
     if not before.keys() & after.keys():
         raise ValueError("the two results have no case and arm in common")

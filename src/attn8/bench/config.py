@@ -139,9 +139,10 @@ class Config(BaseModel, extra="forbid"):
         count = sum(math.prod(map(len, table.values())) for table in choices)
         if not 1 <= count <= MOST_CASES:
             raise ValueError(
-                f"the [kernel] and [model] tables give {count:,} cases; the limit is 1 to {MOST_CASES:,}"
+                f"the [kernel] and [model] tables give {count:,} cases; "
+                f"the limit is 1 to {MOST_CASES:,}"
             )
-        cases: list[Case] = []
+        cases: list[Any] = []
         for (kind, _), table in zip(tables, choices, strict=True):
             for values in itertools.product(*table.values()):
                 settings = dict(zip(table, values, strict=True))

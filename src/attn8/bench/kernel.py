@@ -33,7 +33,7 @@ def output_hash(out: torch.Tensor) -> str:
 class KernelBench:
     def __init__(self, case: KernelCase, arm: str, device: torch.device) -> None:
         self._case, self._device = case, device
-        inputs = _generate(case, device)
+        inputs = generate(case, device)
         copies = 1
         if device.type != "cpu":
             copies = min(
@@ -88,7 +88,7 @@ def _with(inputs: Inputs, tensors: list[torch.Tensor]) -> Inputs:
     return replace(inputs, query=tensors[0], key=tensors[1], value=tensors[2])
 
 
-def _generate(case: KernelCase, device: torch.device) -> Inputs:
+def generate(case: KernelCase, device: torch.device) -> Inputs:
     batch, heads, queries, keys, width = case.sizes
     torch.manual_seed(0)
     options: dict[str, Any] = {"dtype": arms.DTYPES[case.dtype], "device": device}

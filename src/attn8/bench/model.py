@@ -83,8 +83,8 @@ class ModelBench:
         if not count:
             return self._model(**self._inputs)[0]
         return self._model.generate(
-            **self._inputs, min_new_tokens=count, max_new_tokens=count, do_sample=False, num_beams=1,
-            streamer=clock,
+            **self._inputs, min_new_tokens=count, max_new_tokens=count, do_sample=False,
+            num_beams=1, streamer=clock,
         )  # fmt: skip
 
     @contextlib.contextmanager

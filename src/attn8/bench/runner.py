@@ -31,7 +31,7 @@ def run(config: Config, out: Path | None, fresh: bool, advance: Callable[[str], 
             continue
         reason = case.why_invalid()
         status = "skipped" if reason else "ok"
-        cells = [
+        cells: list[Cell] = [
             {"arm": arm, "status": status, "reason": reason, "processes": []} for arm in config.arms
         ]
         for number in range(config.processes):

@@ -76,14 +76,15 @@ def report(result: Result) -> Report:
     rows = [_row(entry, cell) for entry in result["entries"] for cell in entry["cells"]]
     table = Table("Results", rows)
     builds = {
-        f"{cell['arm']} imported {cell['worker']['package']} and {cell['worker']['environment']['extension']}"
+        f"{cell['arm']} imported {cell['worker']['package']} "
+        f"and {cell['worker']['environment']['extension']}"
         for entry in result["entries"]
         for cell in entry["cells"]
         if "@" in cell["arm"] and cell["status"] == "ok"
     }
     method = (
-        f"Intervals are {statistics.CONFIDENCE:.0%}, over {result['config']['processes']} processes "
-        "an arm. Arms with the same output hash agree byte for byte."
+        f"Intervals are {statistics.CONFIDENCE:.0%}, over {result['config']['processes']} "
+        "processes an arm. Arms with the same output hash agree byte for byte."
     )
     notes = [*describe_run(result), method, *sorted(builds)]
     return Report("attn8 benchmark", notes, table, pictures=partial(_pictures, result))

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from attn8.cli import bench, demo, evaluate, info, report
+from attn8.cli import bench, demo, evaluate, info, report, tune
 
 app = typer.Typer(
     help="8-bit attention for PyTorch.",
@@ -16,6 +16,7 @@ app.command()(demo.demo)
 app.command()(info.info)
 app.add_typer(bench.app, name="bench")
 app.add_typer(evaluate.app, name="eval")
+app.command()(tune.tune)
 app.command()(report.report)
 app.command()(report.compare)
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from attn8.backends.protocol import Packed
-from attn8.backends.reference import packed_result
+from attn8.backends.protocol import Packed, packed_result
 from attn8.dispatch.attention import attention, shaped
 from attn8.dispatch.record import Call, note
 from attn8.dispatch.select import choose, training_reason

@@ -15,6 +15,7 @@ from attn8.dispatch.attention import shaped, solve
 from attn8.dispatch.record import Call, ModuleName, is_recording, note
 from attn8.dispatch.select import choose
 from attn8.dispatch.shortcut import short_call
+from attn8.integrations.cached_tensor import CachedTensor
 from attn8.spec.describe import describe
 from attn8.spec.options import check_method
 from attn8.spec.problem import FEWEST_QUERIES, Problem
@@ -70,6 +71,12 @@ class Site:
     ) -> Any:
         if not torch.compiler.is_compiling():
             _count(query.ndim > 1 and query.is_cpu and query.shape[-2] < FEWEST_QUERIES)
+        if type(key) is CachedTensor and (cache := key.cache_shared_with(value, dropout_p)):
+            return cache.attend(
+                query, attn_mask, is_causal=is_causal, scale=scale, causal_align="top_left",
+                precision=self.precision, backend=self.backend, **options,
+            )  # fmt: skip
+        key, value = CachedTensor.plain(key), CachedTensor.plain(value)
         if self.backend is None and not options:
             out = short_call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
             if out is not None:
@@ -142,7 +149,7 @@ class Interceptor(TorchFunctionMode):
 
 
 def _has_its_own_attention(x: torch.Tensor) -> bool:
-    if torch.compiler.is_compiling() or type(x) in (torch.Tensor, torch.nn.Parameter):
+    if torch.compiler.is_compiling() or type(x) in (torch.Tensor, torch.nn.Parameter, CachedTensor):
         return x.is_nested
     return not isinstance(x, torch._subclasses.FakeTensor)
 

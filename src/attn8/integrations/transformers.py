@@ -17,7 +17,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from attn8.integrations.intercept import Site
+from attn8.integrations.transformers_cache import Attn8Cache
 from attn8.integrations.wrap import site_of
+
+__all__ = ["Attn8Cache"]
 
 _EAGER_NAME = "attn8_eager"
 _DEFAULT_SITE = Site()

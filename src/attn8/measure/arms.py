@@ -54,10 +54,18 @@ class _PeerSite(Site):
 
     attention: Any = None
 
-    def attend(  # type: ignore[override]
-        self, query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0,
-        is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False, **options: Any,
-    ) -> Any:  # fmt: skip
+    def attend(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        **options: Any,
+    ) -> Any:
         if options or dropout_p or query.ndim != 4:
             raise UnavailableError("the model's attention has options that this arm lacks")
         if not torch.compiler.is_compiling() and this_thread.tally is not None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from attn8.backends.cpu import _native, machine
+from attn8.backends.tuning import cpu_name
 
 _PACKAGES = ("attn8", "torch", "triton", "transformers", "diffusers", "onnxruntime", "openvino")
 
@@ -25,7 +26,7 @@ def describe_environment() -> dict[str, Any]:
         "commit": _commit(),
         "extension": _native.__file__,
         "cpu": {
-            "name": _cpu_name(),
+            "name": cpu_name(),
             "cores": os.cpu_count(),
             "threads": machine.threads(),
             "built": list(machine.built()),
@@ -53,11 +54,3 @@ def _commit() -> str | None:
     return (
         subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
     )
-
-
-def _cpu_name() -> str:
-    listing = Path("/proc/cpuinfo")
-    for line in listing.read_text().splitlines() if listing.exists() else []:
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()

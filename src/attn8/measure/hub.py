@@ -9,7 +9,7 @@ class ModelUnavailableError(ValueError):
     """No network, or no such model."""
 
 
-def load_pretrained(loader: Callable[..., Any], name: str, **options: Any) -> Any:
+def load_pretrained(loader: Callable[..., Any], name: str, /, **options: Any) -> Any:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         return loader(name, **options)

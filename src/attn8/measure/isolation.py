@@ -27,7 +27,7 @@ class Worker:
         self._timeout = timeout
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
         try:
-            # -P keeps the working directory off the path; its own session keeps Ctrl-C with the parent.
+            # -P keeps the working directory off the path; a new session keeps Ctrl-C away.
             self._process = subprocess.Popen(
                 [python, "-P", "-m", module],
                 stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log,
@@ -38,7 +38,8 @@ class Worker:
             raise WorkerError(f"cannot start {python}: {error.strerror}") from None
 
     def ask(self, request: Message) -> Message:
-        assert self._process.stdin and self._process.stdout
+        assert self._process.stdin
+        assert self._process.stdout
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(json.dumps(request).encode() + b"\n")
         deadline, line = time.monotonic() + self._timeout, b""

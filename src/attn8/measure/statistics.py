@@ -29,7 +29,7 @@ def _ratio(log_ratio: float, error: float, freedom: float) -> Ratio:
 
 
 def paired(speedups: list[float]) -> Ratio:
-    """From one speed-up for each pair of processes: samples within a process are not independent."""
+    """From one speed-up for each pair of processes: a process's samples are not independent."""
     logs = [math.log(x) for x in speedups]
     if len(logs) < 2:
         return Ratio(speedups[0], 0, math.inf)

@@ -105,7 +105,7 @@ def _fuse_attn8_calls_only(graph: Any, example_inputs: Any) -> Any:
     from attn8.integrations.compiler import rewrite
 
     rewrite(graph, take_over_sdpa=False)
-    return torch._dynamo.lookup_backend("inductor")(graph, example_inputs)  # type: ignore[call-arg]
+    return torch._dynamo.lookup_backend("inductor")(graph, example_inputs)
 
 
 def _call_options(model: str, generation: Generation, takes: Any) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def evaluate_layers(
     settings: Settings, file: Path | None, length: int | None, path: Path | None, fresh: bool,
     plan_path: Path | None, budget: float,
 ) -> Result:  # fmt: skip
-    """One pass, so there is nothing to resume. Every layer runs on the kernel, profitable or not."""
+    """One pass, so there is nothing to resume. The kernel runs, profitable or not."""
     model = load_model(transformers.AutoModel, settings)
     inputs = _inputs(model, settings.model, file, length)
     config = asdict(settings) | {"input": file and str(file), "length": length}

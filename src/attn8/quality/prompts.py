@@ -72,8 +72,8 @@ def _from_table(text: str) -> list[str]:
             break
         if any(cell.strip() for cell in row[len(names) :]):
             raise ValueError(
-                f"line {rows.line_num + 1 - number} has {len(row)} cells and the header {len(names)}; "
-                f"put quotes around a prompt that holds {delimiter!r}"
+                f"line {rows.line_num + 1 - number} has {len(row)} cells and the header "
+                f"{len(names)}; put quotes around a prompt that holds {delimiter!r}"
             )
         if row != names:
             prompts += row[column : column + 1]

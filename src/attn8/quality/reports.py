@@ -67,7 +67,8 @@ def _speed_notes(result: Result) -> list[str]:
         own, others = (
             [figures["seconds"] for figures in side] for side in zip(*pairs, strict=True)
         )
-        note = f"{name}: {fmean(own):.3g} s an item against {fmean(others):.3g} s, {speedup(others, own):.2f}x"
+        note = f"{name}: {fmean(own):.3g} s an item against {fmean(others):.3g} s"
+        note += f", {speedup(others, own):.2f}x"
         if counts := [figures["coverage"] for figures, _ in pairs if figures.get("coverage")]:
             low, calls = (sum(count[key] for count in counts) for key in ("low_precision", "calls"))
             note += f"; {low} of {calls} attention calls in low precision"

@@ -66,9 +66,7 @@ def text_task(
     )
     lengths = lengths or sorted({min(length, limit) for length in _USUAL_LENGTHS})
     if not 2 <= min(lengths) <= max(lengths) <= limit:
-        raise ValueError(
-            f"lengths must be from 2 to {limit}: the text has {len(tokens)} tokens, and the model a limit"
-        )
+        raise ValueError(f"lengths must be from 2 to {limit}, which the text and the model allow")
     spans = [
         (n, start) for n in lengths for start in range(0, min(windows * n, len(tokens) - n + 1), n)
     ]

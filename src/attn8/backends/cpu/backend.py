@@ -1,15 +1,23 @@
 """Hands problems to the C++ core."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
+from attn8.backends import tuning
 from attn8.backends.cpu import _native, machine
 from attn8.backends.cpu.profit import why_unprofitable
-from attn8.backends.protocol import Packed, Tensors, unsupported_by_kernels
+from attn8.backends.protocol import Packed, Tensors, packed_result, unsupported_by_kernels
 from attn8.numerics.inputs import read_offsets
 from attn8.spec.problem import Operand, Outputs, Problem
+
+# Strips of queries for each job, key tiles for each sweep, and whether heads go to one thread each
+# (1) or to all (2). Zero leaves a choice to the core. The first is the default.
+SCHEDULES = ((0, 8, 0), (1, 8, 2), (4, 4, 2), (8, 32, 2), (16, 4, 2), (8, 8, 1), (16, 4, 1))
+_MOST_DIRECT_ROWS = 32
 
 
 class CpuBackend:
@@ -25,15 +33,32 @@ class CpuBackend:
         return unsupported_by_kernels(problem, _native.MAX_HEAD_SIZE)
 
     def unprofitable(self, problem: Problem) -> str | None:
-        return why_unprofitable(problem, machine.selected())
+        return tuning.overrule(
+            problem, self.kernel(problem.device), why_unprofitable(problem, machine.selected())
+        )
 
     def run(self, problem: Problem) -> Tensors:
-        return _finish(_call(problem), problem.outputs)
+        if not _reads_directly(problem):
+            return _finish(_call(problem).run, problem.outputs)
+        out, lse = _finish(_call(problem).run_direct, replace(problem.outputs, dtype=torch.float32))
+        return out.to(problem.out_dtype), lse
 
     def pack(self, problem: Problem) -> Packed:
+        if _reads_directly(problem):
+            return packed_result(self.run(problem))
         call, outputs = _call(problem), problem.outputs
         call.pack(machine.threads())
-        return Packed(lambda: _finish(call, outputs), call.packed_bytes)
+        return Packed(lambda: _finish(call.run, outputs), call.packed_bytes)
+
+
+def _reads_directly(problem: Problem) -> bool:
+    """Whether 8-bit keys and values meet too few queries to be worth packing."""
+    coded = problem.key.descale is not None and problem.value.descale is not None
+    return (
+        coded
+        and problem.precision != "fp8"
+        and problem.group * problem.queries <= _MOST_DIRECT_ROWS
+    )
 
 
 def _call(problem: Problem) -> _native.Call:
@@ -60,12 +85,13 @@ def _call(problem: Problem) -> _native.Call:
         interleaved=problem.interleaved,
         query_offsets=query_offsets,
         key_offsets=key_offsets,
+        schedule=tuning.schedule(problem, machine.selected(), SCHEDULES) or SCHEDULES[0],
     )
 
 
-def _finish(call: _native.Call, outputs: Outputs) -> Tensors:
+def _finish(run: Callable[..., None], outputs: Outputs) -> Tensors:
     out, lse = outputs.allocate()
-    call.run(capsule(out), capsule(lse[..., None]) if outputs.with_lse else None, machine.threads())
+    run(capsule(out), capsule(lse[..., None]) if outputs.with_lse else None, machine.threads())
     return out, lse
 
 

@@ -6,8 +6,10 @@ import warnings
 from pathlib import Path
 
 import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from attn8.backends.cpu import _native
+from attn8.numerics.metrics import relative_error
 
 
 @functools.cache
@@ -24,13 +26,44 @@ def selected() -> str:
     """The fastest instruction set, unless ATTN8_ISA names one."""
     forced = os.environ.get("ATTN8_ISA", "").strip().lower()
     if not forced:
-        return runnable()[-1]
+        return _fastest()
     if forced not in runnable():
         trouble = "cannot run on this CPU" if forced in built() else "is not in this build"
         raise ValueError(
             f"ATTN8_ISA={forced} {trouble}; unset it or use one of {', '.join(runnable())}"
         )
+    if failure := _self_check(forced):
+        raise ValueError(f"ATTN8_ISA={forced} {failure}; unset it")
     return forced
+
+
+@functools.cache
+def _fastest() -> str:
+    for isa in runnable()[:0:-1]:
+        failure = _self_check(isa)
+        if failure is None:
+            return isa
+        warnings.warn(f"attn8's {isa} kernel {failure}, and is OFF", RuntimeWarning, stacklevel=1)
+    return "scalar"
+
+
+@functools.cache
+def _self_check(isa: str) -> str | None:
+    """Compares a kernel with the portable one, on ragged sizes."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(3, 1, 1, 75, 70, generator=generator, dtype=torch.float32, device="cpu")
+
+    def run(kernel: str, precision: str) -> torch.Tensor:
+        out = torch.empty_like(inputs[0])
+        query, key, value = map(to_dlpack, inputs)
+        _native.Call(kernel, precision, query, key, value, scale=0.1).run(to_dlpack(out), None, 1)
+        return out
+
+    want = run("scalar", "int16")
+    for precision, bound in (("int8", 0.05), ("int16", 0.001)):
+        if (error := relative_error(run(isa, precision), want)) > bound:
+            return f"failed its self-check in {precision}, by {error:.1%}"
+    return None
 
 
 def threads() -> int:

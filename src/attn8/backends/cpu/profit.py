@@ -5,6 +5,7 @@ no part, since it must not change a call's bits.
 """
 
 import functools
+import sys
 from typing import NamedTuple
 
 import torch
@@ -40,6 +41,17 @@ _AVX512 = (
     Cost(246e3, 4400, 1.15, 1.24, 0.25, 0.0066),
     Cost(224e3, 3500, 1.19, 1.44, 0.23, 0.0120),
 )
+# Unmeasured sets borrow the costs of a slower relative. Arm's 16-bit products are no faster than its
+# float32 ones.
+_NEON = (_AVX2[0], _AVX2[1], _AVX2[2]._replace(product=_AVX2[0].product))
+_COSTS = {
+    "avx2": _AVX2,
+    "avx_vnni": _AVX2,
+    "avx512_vnni": _AVX512,
+    "amx": _AVX512,
+    "neon_dotprod": _NEON,
+    "neon_i8mm": _NEON,
+}
 # What exact attention pays on top, for options that SDPA lacks.
 _WRITING_OUT = Cost(200e3, 0, 0, 0, 3.0, 0)
 _BUILDING_A_MASK = Cost(50e3, 0, 0, 0, 0.3, 0)
@@ -51,9 +63,11 @@ def why_unprofitable(problem: Problem, isa: str) -> str | None:
         return "this CPU has no tuned kernel"
     if problem.precision == "fp8" or problem.query_offsets is not None:
         return None  # FP8 is asked for to judge it, and SDPA has no packed form.
-    if problem.queries < FEWEST_QUERIES and not problem.quantized:
+    if problem.key.descale is not None and problem.value.descale is not None:
+        return None  # Exact attention would first make float copies of them.
+    if problem.queries < FEWEST_QUERIES:
         return "too few queries to repay quantizing"
-    exact, narrow, wide = _AVX512 if isa == "avx512_vnni" else _AVX2
+    exact, narrow, wide = _COSTS[isa]
     speedup = _matrix_unit_speedup(problem.query.data.dtype)
     exact_time = _time(problem, exact._replace(product=exact.product / speedup), problem.group)
     if not sdpa_can_run(problem):
@@ -84,6 +98,8 @@ def _time(problem: Problem, cost: Cost, key_reads: int = 1) -> float:
 @functools.cache
 def _matrix_unit_speedup(dtype: torch.dtype) -> float:
     """How much faster than float32 torch may multiply. A cautious guess from peak rates."""
+    if sys.platform == "darwin":
+        return 4  # Apple's BLAS has a matrix unit for float32 too.
     capabilities = getattr(torch.cpu, "get_capabilities", None)
     if capabilities is not None:
         has = capabilities()
@@ -93,5 +109,5 @@ def _matrix_unit_speedup(dtype: torch.dtype) -> float:
             "avx512_bf16": torch.cpu._is_avx512_bf16_supported(),
         }
     if dtype == torch.bfloat16:
-        return 8 if has.get("amx_bf16") else 2 if has.get("avx512_bf16") else 1
+        return 8 if has.get("amx_bf16") else 2 if has.get("avx512_bf16") or has.get("bf16") else 1
     return 8 if dtype == torch.float16 and has.get("amx_fp16") else 1

@@ -9,12 +9,16 @@ from dataclasses import replace
 
 import torch
 
+from attn8.backends import tuning
 from attn8.backends.protocol import Packed, Tensors, unsupported_by_kernels
-from attn8.backends.triton.tiles import CHIPS, architecture_of
+from attn8.backends.triton.tiles import CHIPS, Tile, architecture_of
 from attn8.numerics.emulation import emulate
 from attn8.numerics.exact import sdpa_can_run
 from attn8.numerics.metrics import relative_error
 from attn8.spec.problem import Operand, Problem
+
+# Queries in a tile, warps and pipeline stages, for attn8 tune to try.
+SCHEDULES = ((64, 4, 2), (64, 4, 3), (128, 4, 2), (128, 8, 2), (128, 8, 3))
 
 _LARGEST_HEAD = 256
 _LONGEST = 2**28
@@ -59,9 +63,12 @@ class TritonBackend:
         return unsupported_by_kernels(problem, _LARGEST_HEAD)
 
     def unprofitable(self, problem: Problem) -> str | None:
+        return tuning.overrule(problem, self.kernel(problem.device), self._by_estimate(problem))
+
+    def _by_estimate(self, problem: Problem) -> str | None:
         if problem.precision == "fp8" or problem.query_offsets is not None:
             return None
-        if problem.queries >= 64 and (problem.quantized or not sdpa_can_run(problem)):
+        if problem.quantized or (problem.queries >= 64 and not sdpa_can_run(problem)):
             return None
         if problem.precision == "int16" and problem.query.data.dtype != torch.float32:
             return "SDPA multiplies 16-bit floats already"
@@ -81,6 +88,8 @@ class TritonBackend:
         target = launch.Target(
             "sm_90" if _interpreted() else architecture_of(device), _interpreted()
         )
+        if tuned := tuning.schedule(problem, self.kernel(device), SCHEDULES):
+            target.tile = Tile(*tuned)
         with _on(device):
             packed = launch.pack(problem, target)
 
@@ -95,7 +104,8 @@ class TritonBackend:
         generator = torch.Generator().manual_seed(0)
         data = torch.randn(3, 1, 2, 72, 64, generator=generator, dtype=torch.float32, device="cpu")
         data[0, :, 1] *= 8
-        on_host = Problem(*map(Operand, data.half()), torch.float16, "int16", right=0)
+        query, key, value = map(Operand, data.half())
+        on_host = Problem(query, key, value, torch.float16, "int16", right=0)
         want = emulate(on_host)[0]
         query, key, value = (Operand(x.data.to(device)) for x in on_host.operands)
         for precision, bound in _SELF_CHECK_BOUNDS.items():

@@ -153,8 +153,9 @@ def pack(problem: Problem, target: Target) -> Packed:
     warps = 8 if width > 64 else 4
 
     target.launch(
-        take_statistics, buffers.rows, query, key, value, rotary, extent, sample, buffers.statistics,
-        root_scale, math.copysign(1, problem.scale), _constant(recipes[0]), num_warps=warps,
+        take_statistics, buffers.rows, query, key, value, rotary, extent, sample,
+        buffers.statistics, root_scale, math.copysign(1, problem.scale), _constant(recipes[0]),
+        num_warps=warps,
     )  # fmt: skip
     for recipe in recipes:
         shared = buffers.statistics, buffers.codes(recipe), _constant(recipe)

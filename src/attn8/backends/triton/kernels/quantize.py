@@ -1,4 +1,4 @@
-"""Quantizes in one pass over each input: descale, RoPE, centre, balance, rotate, round, transpose."""
+"""Quantizes each input in one pass: descale, RoPE, centre, balance, rotate, round, transpose."""
 
 import triton
 import triton.language as tl

@@ -1,0 +1,150 @@
+#include "core/direct.h"
+
+#include <cfloat>
+#include <cmath>
+#include <stdexcept>
+
+#include "core/visibility.h"
+
+namespace attn8 {
+namespace {
+
+constexpr int64_t kTilesPerSplit = 16;
+
+// Up to kMostDirectRows queries that share a key head. Rows count through the group's heads.
+struct RowGroup {
+  const Sequence* sequence;
+  int64_t key_head, first_row;
+  int count;
+  int64_t first_partial;
+};
+
+// For each row of each split: the level, the mass, then the sums.
+class Partials {
+ public:
+  Partials(int64_t splits, int width) : size_(round_up(width, kRowAlign) + kRowAlign) {
+    floats_.resize(splits * kMostDirectRows * size_);
+  }
+  float* sums(int64_t split, int row) const {
+    return floats_.data() + (split * kMostDirectRows + row) * size_;
+  }
+  float& level(int64_t split, int row) const { return sums(split, row)[size_ - 2]; }
+  float& mass(int64_t split, int row) const { return sums(split, row)[size_ - 1]; }
+  void clear(int64_t split, int row) const { std::fill_n(sums(split, row), size_, 0.0f); }
+
+ private:
+  int size_;
+  Buffer<float> floats_;
+};
+
+int64_t splits_of(const Sequence& sequence) {
+  return ceil_div(sequence.keys, kTilesPerSplit * kTile);
+}
+
+struct Query {
+  int64_t head, token;
+};
+
+Query query_of(const Problem& problem, const RowGroup& group, int r) {
+  const int64_t row = group.first_row + r, queries = group.sequence->queries;
+  return {group.key_head * problem.group() + row / queries, row % queries};
+}
+
+void attend_split(const Problem& problem, const RowGroup& group, int64_t split,
+                  const Partials& partials, Scratch& scratch) {
+  const Sequence& sequence = *group.sequence;
+  const int64_t partial = group.first_partial + split;
+  alignas(64) float queries[kMostDirectRows][kMaxWidth];
+  DirectRow rows[kMostDirectRows];
+  std::vector<Visibility> visibility;
+  visibility.reserve(group.count);
+  for (int r = 0; r < group.count; ++r) {
+    const Query query = query_of(problem, group, r);
+    problem.kernel->sample_row(rows_of(problem, problem.query, sequence, query.head), query.token,
+                               queries[r]);
+    for (int c = 0; c < problem.width(); ++c) queries[r][c] *= problem.scale;
+    partials.clear(partial, r);
+    rows[r] = {.query = queries[r], .sums = partials.sums(partial, r), .level = -FLT_MAX};
+    visibility.emplace_back(problem, sequence, query.head);
+  }
+
+  const Rows keys = rows_of(problem, problem.key, sequence, group.key_head);
+  const Rows values = rows_of(problem, problem.value, sequence, group.key_head);
+  const int64_t end = std::min((split + 1) * kTilesPerSplit, ceil_div(sequence.keys, kTile));
+  for (int64_t tile = split * kTilesPerSplit; tile < end; ++tile) {
+    KeyBits present = 0;
+    for (int r = 0; r < group.count; ++r) {
+      visibility[r].read_one(query_of(problem, group, r).token, tile, rows[r]);
+      present |= rows[r].visible;
+    }
+    if (!present) continue;
+    problem.kernel->attend_direct({{&keys, tile * kTile, present, {}, false},
+                                   {&values, tile * kTile, present, {}, false},
+                                   problem.softcap},
+                                  rows, group.count, scratch.work.data());
+  }
+  for (int r = 0; r < group.count; ++r) {
+    partials.level(partial, r) = rows[r].level;
+    partials.mass(partial, r) = rows[r].mass;
+  }
+}
+
+void merge_row(const Problem& problem, const RowGroup& group, int r, const Partials& partials,
+               const Outputs& outputs) {
+  const Sequence& sequence = *group.sequence;
+  const Query query = query_of(problem, group, r);
+  const Range splits{group.first_partial, group.first_partial + splits_of(sequence)};
+  const Matrix sink = problem.sinks.matrix(0, query.head);
+  const double sink_logit = sink ? *sink.floats(0) : -INFINITY;
+
+  double level = std::max<double>(-FLT_MAX, sink_logit);
+  for (int64_t s = splits.begin; s < splits.end; ++s)
+    level = std::max<double>(level, partials.level(s, r));
+  double mass = std::exp(sink_logit - level);
+  for (int64_t s = splits.begin; s < splits.end; ++s)
+    mass += partials.mass(s, r) * std::exp(partials.level(s, r) - level);
+
+  const int64_t token = sequence.first_query + query.token;
+  float* const out = outputs.out.matrix(sequence.index, query.head).floats(token);
+  std::fill_n(out, problem.value_width(), 0.0f);
+  for (int64_t s = splits.begin; s < splits.end && mass != 0; ++s) {
+    const float share = static_cast<float>(std::exp(partials.level(s, r) - level) / mass);
+    const float* const sums = partials.sums(s, r);
+    for (int c = 0, width = problem.value_width(); c < width; ++c) out[c] += share * sums[c];
+  }
+  if (const Matrix lse = outputs.lse.matrix(sequence.index, query.head)) {
+    *lse.floats(token) = static_cast<float>(level + std::log(mass));
+  }
+}
+
+}  // namespace
+
+void run_direct(const Problem& problem, const Outputs& outputs, Threads threads) {
+  if (outputs.out.dtype != Dtype::kFloat32)
+    throw std::invalid_argument("the output must be float32");
+  std::vector<RowGroup> groups;
+  int64_t splits = 0;
+  for (const Sequence& sequence : problem.sequences) {
+    const int64_t rows = problem.group() * sequence.queries;
+    for (int64_t head = 0; head < problem.key_heads(); ++head) {
+      for (int64_t first = 0; first < rows; first += kMostDirectRows) {
+        groups.push_back({&sequence, head, first,
+                          static_cast<int>(std::min<int64_t>(kMostDirectRows, rows - first)),
+                          splits});
+        splits += splits_of(sequence);
+      }
+    }
+  }
+  const Partials partials(splits, problem.value_width());
+  Team team(problem, threads);
+  team.run(splits, [&](int64_t split, int member) {
+    const RowGroup& group =
+        *std::prev(std::ranges::upper_bound(groups, split, {}, &RowGroup::first_partial));
+    attend_split(problem, group, split - group.first_partial, partials, team.scratch(member));
+  });
+  team.run(groups.size(), [&](int64_t g, int) {
+    for (int r = 0; r < groups[g].count; ++r) merge_row(problem, groups[g], r, partials, outputs);
+  });
+}
+
+}  // namespace attn8

@@ -1,0 +1,12 @@
+// Attention for so few queries that packing the keys would cost more than reading them.
+#pragma once
+
+#include "core/team.h"
+
+namespace attn8 {
+
+// The keys are split at fixed places and merged in order, so the thread count changes no bit.
+// The output must be float32.
+void run_direct(const Problem&, const Outputs&, Threads);
+
+}  // namespace attn8

@@ -1,0 +1,25 @@
+#include "simd/avx2.h"
+// The primitives come first.
+#include "kernels/assemble.h"
+
+namespace attn8 {
+namespace {
+
+struct AvxVnniInt8 : Int8 {
+  static Sums dot(Sums sums, Ints unsigned_codes, Ints signed_codes) {
+    return Ints(
+        _mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(unsigned_codes), __m256i(signed_codes)));
+  }
+};
+
+struct AvxVnniInt16 : Int16 {
+  static Sums dot(Sums sums, Ints a, Ints b) {
+    return Ints(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+  }
+};
+
+}  // namespace
+
+extern constinit const Kernel kAvxVnniKernel = assemble<AvxVnniInt8, AvxVnniInt16>();
+
+}  // namespace attn8

@@ -1,0 +1,94 @@
+// Attention for a few queries, straight from the stored keys and values, in float32.
+#pragma once
+
+#include "kernels/read.h"
+
+namespace attn8 {
+namespace {
+
+inline float sum_of_lanes(Floats x) {
+  float sum = 0;
+  for (int i = 0; i < kLanes; ++i) sum += x[i];
+  return sum;
+}
+
+// The products of one query with kLanes padded rows.
+inline Floats dot_rows(const float* query, const float* rows, int stride) {
+  Floats partial[kLanes] = {}, by_row[kLanes];
+  for (int c = 0; c < stride; c += kLanes) {
+    const Floats channels = load(query + c);
+#pragma GCC unroll 16
+    for (int j = 0; j < kLanes; ++j) partial[j] += channels * load(rows + j * stride + c);
+  }
+  transpose(reinterpret_cast<float*>(partial), kLanes, reinterpret_cast<float*>(by_row), kLanes);
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) by_row[i] += by_row[i + half];
+  }
+  return by_row[0];
+}
+
+// Turns a row's scores into weights, and returns the factor for its earlier sums.
+inline float weigh_row(const DirectTile& tile, DirectRow& row, float* scores) {
+  alignas(64) float bias[kTile] = {};
+  if (row.bias) decode_row(row.bias, 0, std::bit_width(row.visible), bias);
+  Floats top = splat(row.level);
+  for (int j = 0; j < kTile; j += kLanes) {
+    Floats score = load(scores + j);
+    if (tile.softcap != 0) score = tile.softcap * tanh(score / tile.softcap);
+    score = lanes_of(row.visible >> j) ? score + load(bias + j) : splat(-kInfinity);
+    store(scores + j, score);
+    top = max(score, top);
+  }
+  float level = top[0];
+  for (int i = 1; i < kLanes; ++i) level = std::max(level, top[i]);
+  Floats mass{};
+  for (int j = 0; j < kTile; j += kLanes) {
+    const Floats weights = exp2<5>((load(scores + j) - level) * kLog2E);
+    store(scores + j, weights);
+    mass += weights;
+  }
+  const float shrink = exp2<5>(splat((row.level - level) * kLog2E))[0];
+  row.level = level;
+  row.mass = row.mass * shrink + sum_of_lanes(mass);
+  return shrink;
+}
+
+// Only visible keys are touched, so that a hidden NaN stays hidden.
+template <int kVectors>
+inline void add_values(const float* weights, KeyBits visible, const float* values, int stride,
+                       float shrink, float* sums) {
+  Floats part[kVectors];
+  for (int v = 0; v < kVectors; ++v) part[v] = load(sums + v * kLanes) * shrink;
+  for (; visible; visible &= visible - 1) {
+    const int j = std::countr_zero(visible);
+    for (int v = 0; v < kVectors; ++v)
+      part[v] += weights[j] * load(values + j * stride + v * kLanes);
+  }
+  for (int v = 0; v < kVectors; ++v) store(sums + v * kLanes, part[v]);
+}
+
+inline void attend_direct(const DirectTile& tile, DirectRow* rows, int count, float* work) {
+  alignas(64) float scores[kMostDirectRows][kTile];
+  const int key_stride = round_up(tile.keys.rows->width, kRowAlign);
+  for (int j = 0; j < kTile; j += kLanes) {
+    read_tokens(tile.keys, j, work);
+    for (int r = 0; r < count; ++r) store(scores[r] + j, dot_rows(rows[r].query, work, key_stride));
+  }
+  const int stride = round_up(tile.values.rows->width, kRowAlign);
+  for (int j = 0; j < kTile; j += kLanes) read_tokens(tile.values, j, work + j * stride);
+  for (int r = 0; r < count; ++r) {
+    DirectRow& row = rows[r];
+    if (!row.visible) continue;
+    const float shrink = weigh_row(tile, row, scores[r]);
+    int c = 0;
+    for (; c + 8 * kLanes <= stride; c += 8 * kLanes)
+      add_values<8>(scores[r], row.visible, work + c, stride, shrink, row.sums + c);
+    for (; c + 4 * kLanes <= stride; c += 4 * kLanes)
+      add_values<4>(scores[r], row.visible, work + c, stride, shrink, row.sums + c);
+    for (; c < stride; c += kLanes)
+      add_values<1>(scores[r], row.visible, work + c, stride, shrink, row.sums + c);
+  }
+}
+
+}  // namespace
+}  // namespace attn8

@@ -1,0 +1,62 @@
+"""Runs problems on kernels that this CPU lacks, through tests/native's runner."""
+
+import os
+import struct
+import subprocess
+from pathlib import Path
+
+import torch
+
+from attn8.backends.cpu.backend import CpuBackend
+
+BUILDS = os.environ.get("ATTN8_TEST_FOREIGN")  # Where scripts/isa-proof.sh built the runners.
+ARM_CPUS = {"neon_dotprod": "neoverse-n1", "neon_i8mm": "max"}
+FOREIGN_ISAS = ("avx_vnni", "avx512_vnni", "amx", *ARM_CPUS)
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 8}
+PRECISIONS = ("auto", "int8", "int16", "fp8")
+
+
+def runner(isa=None, cpu=None):
+    cpu = cpu or ARM_CPUS.get(isa)
+    if cpu:
+        return ["qemu-aarch64", "-cpu", cpu, Path(BUILDS, "aarch64", "runner")]
+    return [Path(BUILDS, "modelled", "runner")]
+
+
+def encoded(x):
+    if x is None or x.ndim != 4:
+        return struct.pack("q", -1)
+    data = torch.empty(x.shape, dtype=x.dtype).copy_(x).flatten().view(torch.uint8)
+    return struct.pack("5q", DTYPES[x.dtype], *x.shape) + data.numpy().tobytes()
+
+
+def run_on(isa, monkeypatch):
+    def run(_, problem):
+        out, lse = problem.outputs.allocate()
+        lse_rows = lse[..., None] if problem.return_lse else None
+        sinks = None if problem.sinks is None else problem.sinks[None, :, None, None]
+        tensors = [
+            *(x.data for x in problem.operands),
+            problem.mask,
+            sinks,
+            problem.cos,
+            problem.sin,
+        ]
+        reach = (2**60 if side is None else side for side in (problem.left, problem.right))
+        request = b"".join(
+            [
+                struct.pack("q", PRECISIONS.index(problem.precision)),
+                *map(encoded, tensors),
+                struct.pack("2d", problem.scale, problem.softcap or 0),
+                struct.pack("4q", *reach, problem.bottom_right, problem.interleaved),
+                encoded(out),
+                encoded(lse_rows),
+            ]
+        )
+        reply = subprocess.check_output([*runner(isa), "attend", isa], input=request)
+        for x, data in ((out, reply[: out.nbytes]), (lse, reply[out.nbytes :])):
+            if data:
+                x.copy_(torch.frombuffer(bytearray(data), dtype=x.dtype).view(x.shape))
+        return out, lse
+
+    monkeypatch.setattr(CpuBackend, "run", run)

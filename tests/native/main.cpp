@@ -1,0 +1,85 @@
+// The core without Python, for emulators. tests/foreign.py is the other end.
+//
+//   runner list           the kernels that run here
+//   runner products NAME  checks the integer products
+//   runner attend NAME    reads a problem from stdin, and writes its output and LSE to stdout
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+
+#include "core/schedule.h"
+#include "guarded.h"
+#include "isa/registry.h"
+#include "products.h"
+
+namespace attn8 {
+namespace {
+
+template <class T>
+T read() {
+  T x;
+  if (std::fread(&x, sizeof x, 1, stdin) != 1) std::abort();
+  return x;
+}
+
+std::deque<Guarded<char>> memory;
+
+size_t bytes_of(const Array& array) { return array.given ? array.shape[0] * array.strides[0] : 0; }
+
+Array read_array() {
+  Array array;
+  const int64_t dtype = read<int64_t>();
+  if (dtype < 0) return array;
+  array = {nullptr, static_cast<Dtype>(dtype), read<std::array<int64_t, 4>>(), {}, true};
+  size_t bytes = size_of(array.dtype);
+  for (int axis = 3; axis >= 0; --axis) {
+    array.strides[axis] = array.shape[axis] == 1 && axis > 0 ? 0 : bytes;
+    bytes *= array.shape[axis];
+  }
+  if (bytes > 0) array.data = memory.emplace_back(bytes).data;
+  if (std::fread(array.data, 1, bytes, stdin) != bytes) std::abort();
+  return array;
+}
+
+Array read_input() {
+  Array array = read_array();
+  if (array.shape[0] == 1) array.strides[0] = 0;
+  return array;
+}
+
+void attend_from_stdin(const std::string& name) {
+  Problem problem;
+  problem.kernel = &find_kernel(name);
+  problem.precision = static_cast<Precision>(read<int64_t>());
+  for (Operand* operand : {&problem.query, &problem.key, &problem.value})
+    operand->values = read_input();
+  for (Array* array : {&problem.mask, &problem.sinks, &problem.cos, &problem.sin})
+    *array = read_input();
+  problem.scale = read<double>();
+  problem.softcap = read<double>();
+  problem.left = read<int64_t>();
+  problem.right = read<int64_t>();
+  problem.bottom_right = read<int64_t>();
+  problem.interleaved = read<int64_t>();
+  const Outputs outputs{read_array(), read_array()};
+  problem.sequences = split_sequences(problem, {}, {});
+  check(problem);
+  check(problem, outputs);
+  run(problem, outputs, {});
+  for (const Array& array : {outputs.out, outputs.lse})
+    std::fwrite(array.data, 1, bytes_of(array), stdout);
+}
+
+}  // namespace
+}  // namespace attn8
+
+int main(int count, char** arguments) {
+  if (count < 3) {
+    for (const auto& set : attn8::instruction_sets()) {
+      if (set.runnable) std::puts(set.name);
+    }
+    return 0;
+  }
+  if (std::string(arguments[1]) == "products") return attn8::check_products(arguments[2]) != 0;
+  attn8::attend_from_stdin(arguments[2]);
+}

@@ -1,0 +1,113 @@
+"""Runs under make isa-proof."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from attn8.backends.cpu import _native
+from foreign import ARM_CPUS, BUILDS, FOREIGN_ISAS, runner
+
+pytestmark = pytest.mark.skipif(not BUILDS, reason="make isa-proof builds what these need")
+
+
+@pytest.mark.parametrize(
+    ("cpu", "kernels"),
+    [
+        ("cortex-a72", ["scalar"]),
+        ("neoverse-n1", ["scalar", "neon_dotprod"]),
+        ("max", ["scalar", *ARM_CPUS]),
+    ],
+)
+def test_arm_dispatch(cpu, kernels):
+    assert subprocess.check_output([*runner(cpu=cpu), "list"], text=True).split() == kernels
+    assert subprocess.run([*runner(cpu=cpu), "products", "scalar"]).returncode == 0
+
+
+def test_every_x86_kernel_is_modelled():
+    assert subprocess.check_output([*runner(), "list"], text=True).split() == [
+        name for name, _ in _native.instruction_sets()
+    ]
+
+
+@pytest.mark.parametrize("isa", ["scalar", "avx2", *FOREIGN_ISAS])
+def test_integer_products_are_exact(isa):
+    ran = subprocess.run([*runner(isa), "products", isa], capture_output=True, text=True)
+    assert (ran.returncode, ran.stdout) == (0, "")
+
+
+# The codec, its product instructions, and the CPU whose model llvm-mca uses.
+LOOPS = [
+    ("Avx2Int8", r"vpmaddubsw|vpaddw", "znver3"),
+    ("Avx2Int16", r"vpmaddwd|vpaddd", "znver3"),
+    ("AvxVnniInt8", r"\{vex\} vpdpbusd", "alderlake"),
+    ("AvxVnniInt16", r"\{vex\} vpdpwssd", "alderlake"),
+    ("VnniInt8", r"vpdpbusd", "icelake-server"),
+    ("VnniInt16", r"vpdpwssd", "icelake-server"),
+    ("AmxInt8", r"tdpbsud", None),  # llvm-mca has no timings for AMX.
+    ("DotprodInt8", r"sdot", "neoverse-n2"),
+    ("I8mmInt8", r"usdot", "neoverse-n2"),
+    ("NeonInt16", r"smlal2?", "neoverse-n2"),
+]
+
+
+@pytest.fixture(scope="module")
+def listings():
+    binaries = {
+        "x86": ("objdump", _native.__file__),
+        "arm": ("aarch64-linux-gnu-objdump", Path(BUILDS, "aarch64", "runner")),
+    }
+    return {
+        name: subprocess.check_output([tool, "-dC", "--no-show-raw-insn", binary], text=True)
+        for name, (tool, binary) in binaries.items()
+    }
+
+
+def inner_loop(listing, function, codec, product):
+    """The shortest backward branch around a product."""
+    body = re.search(
+        rf"^\w+ <void [^\n<]*::{function}<[\w:() ]*::{codec}>[^\n]*>:\n(.*?)\n\n",
+        listing,
+        re.M | re.S,
+    )[1]
+    lines = [
+        (int(at, 16), text.split("#  ")[0].strip())
+        for at, text in re.findall(r"^ *(\w+):\t(.*)$", body, re.M)
+    ]
+    loops = []
+    for end, text in lines:
+        if branch := re.match(r"(?:j\w+|b\.\w+)\s+(\w+) <", text):
+            loop = [text for at, text in lines if int(branch[1], 16) <= at < end]
+            if sum(bool(re.match(product, line)) for line in loop) >= 4:
+                loops.append(loop)
+    return min(loops, key=len)
+
+
+def cycles(instructions, cpu):
+    triple = "aarch64" if "neoverse" in cpu else "x86_64"
+    tool = shutil.which("llvm-mca-16") or "llvm-mca"
+    report = subprocess.check_output(
+        [tool, f"-mtriple={triple}", f"-mcpu={cpu}"], input="\n".join(instructions), text=True
+    )
+    return int(re.search(r"Total Cycles:\s*(\d+)", report)[1]) / 100, float(
+        re.search(r"Block RThroughput:\s*(\S+)", report)[1]
+    )
+
+
+@pytest.mark.parametrize("function", ["multiply_scores", "accumulate"])
+@pytest.mark.parametrize(("codec", "product", "cpu"), LOOPS, ids=[loop[0] for loop in LOOPS])
+def test_inner_loop_spills_nothing_and_runs_near_its_port_limit(
+    listings, function, codec, product, cpu
+):
+    loop = inner_loop(listings["arm" if cpu == "neoverse-n2" else "x86"], function, codec, product)
+    assert not [
+        line
+        for line in loop
+        if re.search(r"%[yz]mm", line) and re.search(r"\(%r[sb]p\)", line) and "vmov" in line
+    ]
+    assert not [line for line in loop if re.match(r"(ld|st)\w*\s+q\d+.*\[sp", line)]
+    if cpu:
+        products = [line for line in loop if re.match(product, line)]
+        assert cycles(loop, cpu)[0] <= 1.25 * cycles(products, cpu)[1]
