@@ -5,7 +5,12 @@
 namespace attn8 {
 namespace {
 
+// Two instructions a cycle, of five cycles each, need at least ten accumulators.
+constexpr int kVnniTileRows = 6;
+
 struct AvxVnniInt8 : Int8 {
+  static constexpr int kTileRows = kVnniTileRows;
+
   static Sums dot(Sums sums, Ints unsigned_codes, Ints signed_codes) {
     return Ints(
         _mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(unsigned_codes), __m256i(signed_codes)));
@@ -13,6 +18,8 @@ struct AvxVnniInt8 : Int8 {
 };
 
 struct AvxVnniInt16 : Int16 {
+  static constexpr int kTileRows = kVnniTileRows;
+
   static Sums dot(Sums sums, Ints a, Ints b) {
     return Ints(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
   }

@@ -8,6 +8,10 @@ struct I8mmInt8 : Int8 {
   static Sums dot(Sums sums, Ints unsigned_codes, Ints signed_codes) {
     return vusdotq_s32(sums, uint8x16_t(unsigned_codes), int8x16_t(signed_codes));
   }
+  template <int kLane>
+  static Sums dot_lane(Sums sums, Ints unsigned_codes, Ints rows) {
+    return vusdotq_laneq_s32(sums, uint8x16_t(unsigned_codes), int8x16_t(rows), kLane);
+  }
 };
 
 }  // namespace

@@ -11,6 +11,16 @@ namespace {
 // Small register tiles need unrolling to hide the loop's own instructions.
 constexpr int kStepsPerLoop = Codec::kTileRows < 8 ? 4 : 1;
 
+// Some instructions pick one row's word out of a vector, which saves broadcasting it.
+template <class C, int kRow>
+[[gnu::always_inline]] inline typename C::Sums dot_row(typename C::Sums sums, Ints words, const int32_t* rows) {
+  if constexpr (requires { C::template dot_lane<0>(sums, words, words); }) {
+    return C::template dot_lane<kRow % kLanes>(sums, words, load(rows + kRow / kLanes * kLanes));
+  } else {
+    return C::dot(sums, words, splat(rows[kRow]));
+  }
+}
+
 // The rows are a parameter pack because GCC keeps an array that a loop indexes in memory, even
 // once it has unrolled that loop.
 template <class C, class Start, class Finish, int... kRow>
@@ -24,9 +34,8 @@ template <class C, class Start, class Finish, int... kRow>
 #pragma GCC unroll kStepsPerLoop
   do {
     const Ints left_words = load(across), right_words = load(across + kLanes);
-    Ints word;
-    ((word = splat(down[kRow]), left[kRow] = C::dot(left[kRow], left_words, word),
-      right[kRow] = C::dot(right[kRow], right_words, word)),
+    ((left[kRow] = dot_row<C, kRow>(left[kRow], left_words, down),
+      right[kRow] = dot_row<C, kRow>(right[kRow], right_words, down)),
      ...);
     across += kStrip;
     down += down_stride;
@@ -43,9 +52,16 @@ template <class C, class Start, class Finish>
   if constexpr (C::kMatrixUnit) {
     C::multiply(across, down, down_stride, rows, words, start, finish);
   } else {
-    for (int first = 0; first < rows; first += C::kTileRows) {
-      multiply_tile<C>(across, across + words * kStrip, down, down_stride, first, start, finish,
+    const int32_t* const end = across + words * kStrip;
+    // Rows are padded to kKeyAlign. A tile that does not divide that is followed by pairs of rows.
+    constexpr bool kDivides = kKeyAlign % C::kTileRows == 0;
+    int first = 0;
+    for (; first + (kDivides ? 1 : C::kTileRows) <= rows; first += C::kTileRows) {
+      multiply_tile<C>(across, end, down, down_stride, first, start, finish,
                        std::make_integer_sequence<int, C::kTileRows>{});
+    }
+    for (; !kDivides && first < rows; first += 2) {
+      multiply_tile<C>(across, end, down, down_stride, first, start, finish, std::make_integer_sequence<int, 2>{});
     }
   }
 }
@@ -92,7 +108,7 @@ void multiply_scores(const CodedTokens& queries, const CodedTokens& keys, int wi
 
 template <class C>
 void accumulate(const Weights& weights, const CodedValues& values, RunningRows& rows) {
-  static_assert(C::kRunTerms >= kTile && kKeyAlign % C::kTileRows == 0);
+  static_assert(C::kRunTerms >= kTile);
   const Floats weight_steps[] = {load(weights.steps), load(weights.steps + kLanes)};
   const float* const value_steps = values.steps;
   float* const sums = rows.sums;

@@ -40,8 +40,8 @@ def test_integer_products_are_exact(isa):
 
 # The codec, its product instructions, and the CPU whose model llvm-mca uses.
 LOOPS = [
-    ("Avx2Int8", r"vpmaddubsw|vpaddw", "znver3"),
-    ("Avx2Int16", r"vpmaddwd|vpaddd", "znver3"),
+    ("Avx2Int8", r"vpmaddubsw|vpaddw", "icelake-server"),
+    ("Avx2Int16", r"vpmaddwd|vpaddd", "icelake-server"),
     ("AvxVnniInt8", r"\{vex\} vpdpbusd", "alderlake"),
     ("AvxVnniInt16", r"\{vex\} vpdpwssd", "alderlake"),
     ("VnniInt8", r"vpdpbusd", "icelake-server"),
@@ -66,7 +66,7 @@ def listings():
 
 
 def inner_loop(listing, function, codec, product):
-    """The shortest backward branch around a product."""
+    """The branch-free loop with the most products, or else the shortest that has some."""
     body = re.search(
         rf"^\w+ <void [^\n<]*::{function}<[\w:() ]*::{codec}>[^\n]*>:\n(.*?)\n\n",
         listing,
@@ -80,20 +80,23 @@ def inner_loop(listing, function, codec, product):
     for end, text in lines:
         if branch := re.match(r"(?:j\w+|b\.\w+)\s+(\w+) <", text):
             loop = [text for at, text in lines if int(branch[1], 16) <= at < end]
-            if sum(bool(re.match(product, line)) for line in loop) >= 4:
-                loops.append(loop)
-    return min(loops, key=len)
+            products = sum(bool(re.match(product, line)) for line in loop)
+            if products >= 4:
+                straight = not any(re.match(r"(j\w+|b\.\w+)\s", line) for line in loop)
+                loops.append((straight * products, -len(loop), loop))
+    return max(loops)[2]
 
 
 def cycles(instructions, cpu):
+    """For one iteration: in all, and on the busiest port."""
     triple = "aarch64" if "neoverse" in cpu else "x86_64"
     tool = shutil.which("llvm-mca-16") or "llvm-mca"
     report = subprocess.check_output(
         [tool, f"-mtriple={triple}", f"-mcpu={cpu}"], input="\n".join(instructions), text=True
     )
-    return int(re.search(r"Total Cycles:\s*(\d+)", report)[1]) / 100, float(
-        re.search(r"Block RThroughput:\s*(\S+)", report)[1]
-    )
+    ports = re.search(r"Resource pressure per iteration:\n.*\n(.*)", report)[1].split()
+    busiest = max(float(load) for load in ports if load != "-")
+    return int(re.search(r"Total Cycles:\s*(\d+)", report)[1]) / 100, busiest
 
 
 @pytest.mark.parametrize("function", ["multiply_scores", "accumulate"])
