@@ -54,9 +54,18 @@ def options():
         float16=partial(attn8.attention, *(x.half() for x in qkv)),
     )
     head = partial(attn8.attention, *torch.randn(3, 1, 1, 8192, 64))
-    race("one head of 8192", one_thread=partial(on_threads, 1, head), two=partial(on_threads, 2, head))
+    race(
+        "one head of 8192",
+        one_thread=partial(on_threads, 1, head),
+        two=partial(on_threads, 2, head),
+    )
     short, long = torch.randn(3, 1, 64, 2048, 64), torch.randn(3, 1, 1, 16384, 64)
-    race("equal work", 7, at_2k=partial(attn8.attention, *short), at_16k=partial(attn8.attention, *long))
+    race(
+        "equal work",
+        7,
+        at_2k=partial(attn8.attention, *short),
+        at_16k=partial(attn8.attention, *long),
+    )
 
 
 def rope():
@@ -67,7 +76,9 @@ def rope():
         q, k = (x * cos + torch.cat([-x[..., 64:], x[..., :64]], -1) * sin for x in (q, k))
         return attn8.attention(q, k, v, is_causal=True)
 
-    arms = {name: partial(torch.compile(layer, backend=name), q, k, v) for name in ("inductor", "attn8")}
+    arms = {
+        name: partial(torch.compile(layer, backend=name), q, k, v) for name in ("inductor", "attn8")
+    }
     race("RoPE, causal 8 x 2048 x 128", 31, **arms, eager=partial(layer, q, k, v))
 
 
@@ -82,13 +93,21 @@ def memory():
 
 
 def decode():
-    query, (key, value), cache = torch.randn(1, 32, 1, 128), torch.randn(2, 1, 8, 16384, 128), attn8.KVCache()
+    query, (key, value), cache = (
+        torch.randn(1, 32, 1, 128),
+        torch.randn(2, 1, 8, 16384, 128),
+        attn8.KVCache(),
+    )
     cache.append(key, value)
     print(f"cache: {cache.nbytes / (2 * key.nbytes):.1%} of float32")
     for dtype in (torch.float32, torch.bfloat16):
         q, k, v = (x.to(dtype) for x in (query, key, value))
         arms = {"sdpa": partial(sdpa, q, k, v, enable_gqa=True), "cache": partial(cache.attend, q)}
-        race(f"decode, {dtype}", **arms, exact_grouped=partial(attn8.attention, q, k, v, enable_gqa=True))
+        race(
+            f"decode, {dtype}",
+            **arms,
+            exact_grouped=partial(attn8.attention, q, k, v, enable_gqa=True),
+        )
 
 
 def applied_twin(model):
@@ -107,15 +126,37 @@ def vision():
 
 
 def generation():
-    tokens = transformers.AutoTokenizer.from_pretrained(SMOL)(default_text(), return_tensors="pt").input_ids
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOL)(
+        default_text(), return_tensors="pt"
+    ).input_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    settings = {"inputs": tokens[:, :8], "min_new_tokens": 12, "max_new_tokens": 12, "do_sample": False}
-    race("12 tokens", sdpa=partial(model.generate, **settings), auto=partial(applied_twin(model).generate, **settings))
+    settings = {
+        "inputs": tokens[:, :8],
+        "min_new_tokens": 12,
+        "max_new_tokens": 12,
+        "do_sample": False,
+    }
+    race(
+        "12 tokens",
+        sdpa=partial(model.generate, **settings),
+        auto=partial(applied_twin(model).generate, **settings),
+    )
 
-    context, caches = tokens[:, :4096], {"float32": transformers.DynamicCache(), "attn8": Attn8Cache()}
+    context, caches = (
+        tokens[:, :4096],
+        {"float32": transformers.DynamicCache(), "attn8": Attn8Cache()},
+    )
     for name, cache in caches.items():
-        print(name, "cache: perplexity", model(context, labels=context, past_key_values=cache).loss.exp().item())
-    race("one token at 4k", 31, **{name: partial(model, tokens[:, :1], past_key_values=x) for name, x in caches.items()})
+        print(
+            name,
+            "cache: perplexity",
+            model(context, labels=context, past_key_values=cache).loss.exp().item(),
+        )
+    race(
+        "one token at 4k",
+        31,
+        **{name: partial(model, tokens[:, :1], past_key_values=x) for name, x in caches.items()},
+    )
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ constexpr int kStepsPerLoop = Codec::kTileRows < 8 ? 4 : 1;
 
 // Some instructions pick one row's word out of a vector, which saves broadcasting it.
 template <class C, int kRow>
-[[gnu::always_inline]] inline typename C::Sums dot_row(typename C::Sums sums, Ints words, const int32_t* rows) {
+[[gnu::always_inline]] inline typename C::Sums dot_row(typename C::Sums sums, Ints words,
+                                                       const int32_t* rows) {
   if constexpr (requires { C::template dot_lane<0>(sums, words, words); }) {
     return C::template dot_lane<kRow % kLanes>(sums, words, load(rows + kRow / kLanes * kLanes));
   } else {
@@ -61,7 +62,8 @@ template <class C, class Start, class Finish>
                        std::make_integer_sequence<int, C::kTileRows>{});
     }
     for (; !kDivides && first < rows; first += 2) {
-      multiply_tile<C>(across, end, down, down_stride, first, start, finish, std::make_integer_sequence<int, 2>{});
+      multiply_tile<C>(across, end, down, down_stride, first, start, finish,
+                       std::make_integer_sequence<int, 2>{});
     }
   }
 }
