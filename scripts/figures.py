@@ -1,5 +1,6 @@
-"""Measures the figures of docs/performance.md that attn8 bench does not. Usage: figures.py [PART...]
+"""Measures the figures of docs/performance.md that attn8 bench does not.
 
+Usage: figures.py [PART...]
 Each ratio is the median over rounds in which the arms alternate.
 """
 

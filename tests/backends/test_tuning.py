@@ -47,7 +47,8 @@ def test_version_1_steers_its_class_and_no_other(file):
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("HARDWARE", "another"), ("{", "["), ('"version": 1', '"version": 9'), ('"classes":', '"classes": 5, "x":'),
+    [("HARDWARE", "another"), ("{", "["), ('"version": 1', '"version": 9'),
+     ('"classes":', '"classes": 5, "x":'),
      ('[4, 4, 2], "faster": "exact"', '[-1, 1e99], "faster": []')],
 )  # fmt: skip
 def test_a_stale_or_damaged_file_breaks_no_call(file, old, new):

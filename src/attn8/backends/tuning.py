@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import torch
 
 from attn8.numerics.exact import sdpa_can_run
@@ -98,6 +97,8 @@ def _hardware(device: torch.device, kernel: str) -> str:
 
 
 def path_for(device: torch.device, kernel: str) -> Path:
+    import platformdirs
+
     folder = os.environ.get("ATTN8_CACHE_DIR") or platformdirs.user_cache_dir("attn8")
     digest = hashlib.sha256(_hardware(device, kernel).encode()).hexdigest()[:12]
     return Path(folder, f"tuning-{kernel}-{digest}.json")
@@ -112,7 +113,7 @@ def load(device: torch.device, kernel: str) -> dict[str, Entry]:
         return {
             name: entry for name, entry in document["classes"].items() if isinstance(entry, dict)
         }
-    except (OSError, ValueError, KeyError, AttributeError, RuntimeError):
+    except (OSError, ValueError, KeyError, AttributeError, RuntimeError, ImportError):
         return {}
 
 

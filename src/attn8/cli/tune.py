@@ -43,6 +43,7 @@ def tune(
         kernel, name, entry = tune_case(case, precision, where)
         path = tuning.save(where, kernel, {name: entry})
         print(
-            f"{case.label}: {entry.get('schedule', 'the default schedule')}, {entry['over_exact']} over exact"
+            f"{case.label}: {entry.get('schedule', 'the default schedule')}, "
+            f"{entry['over_exact']} over exact"
         )
     print(f"Saved {path}")

@@ -61,7 +61,8 @@ class KVCache:
             raise TypeError(f"query is {query.dtype}; pass a float tensor")
         if query.ndim != 4 or query.shape[3] != key.shape[3]:
             raise ValueError(
-                f"query has shape {tuple(query.shape)}; expected [batch, heads, queries, {key.shape[3]}]"
+                f"query has shape {tuple(query.shape)}; "
+                f"expected [batch, heads, queries, {key.shape[3]}]"
             )
         if options.get("rope") is not None:
             raise ValueError(
@@ -123,5 +124,6 @@ class KVCache:
             expected = (*held[0].shape[:2], key.shape[2], like.shape[3])
             if x.shape != expected or x.device != held[0].device:
                 raise ValueError(
-                    f"{name} is {tuple(x.shape)} on {x.device}; expected {expected} on {held[0].device}"
+                    f"{name} is {tuple(x.shape)} on {x.device}; "
+                    f"expected {expected} on {held[0].device}"
                 )

@@ -53,7 +53,9 @@ def attention(
     try:
         check_choice("method", method, list(_METHODS))
         check_method(precision, backend)
-        own = _describe_shard(query, key, value, is_causal, options) | {"method": method}
+        own: dict[str, Any] = _describe_shard(query, key, value, is_causal, options) | {
+            "method": method
+        }
     except (TypeError, ValueError) as error:
         _share({"error": str(error)[:150]}, query.device, ranks)  # Or the others would wait for it.
         raise
@@ -117,5 +119,6 @@ def _agree(statements: list[dict[str, Any]], ranks: Ranks) -> None:
         for name, setting in statement.items():
             if setting != statements[0][name]:
                 raise ValueError(
-                    f"the ranks disagree on {name}: rank 0 has {statements[0][name]}, rank {rank} has {setting}"
+                    f"the ranks disagree on {name}: rank 0 has {statements[0][name]}, "
+                    f"rank {rank} has {setting}"
                 )

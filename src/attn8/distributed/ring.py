@@ -13,7 +13,8 @@ def ring(
     wire: Wire, ranks: Ranks, is_causal: bool, options: dict[str, Any]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     first_query, first_keys = starts(ranks.queries)[ranks.rank], starts(ranks.keys)
-    held, merged = wire.payload, None
+    held = wire.payload
+    merged: tuple[torch.Tensor, torch.Tensor] | None = None
     for step in range(ranks.size):
         owner = (ranks.rank - step) % ranks.size
         arriving, works = _pass_on(held, ranks, owner) if step + 1 < ranks.size else (held, [])

@@ -11,7 +11,7 @@ from attn8.integrations.cached_tensor import CachedTensor
 
 class _Layer(DynamicLayer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
         self.store = KVCache()
 
     def update(

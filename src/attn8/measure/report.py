@@ -89,8 +89,8 @@ def as_csv(report: Report) -> str:
 def as_html(report: Report) -> str:
     import jinja2
 
-    loader = jinja2.PackageLoader("attn8.measure", ".")
-    template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html.jinja")
+    source = Path(__file__).with_name("report.html.jinja").read_text()
+    template = jinja2.Environment(autoescape=True).from_string(source)
     return template.render(report=report, pictures=report.pictures())
 
 

@@ -41,8 +41,8 @@ _AVX512 = (
     Cost(246e3, 4400, 1.15, 1.24, 0.25, 0.0066),
     Cost(224e3, 3500, 1.19, 1.44, 0.23, 0.0120),
 )
-# Unmeasured sets borrow the costs of a slower relative. Arm's 16-bit products are no faster than its
-# float32 ones.
+# Unmeasured sets borrow the costs of a slower relative. Arm's 16-bit products are no faster than
+# its float32 ones.
 _NEON = (_AVX2[0], _AVX2[1], _AVX2[2]._replace(product=_AVX2[0].product))
 _COSTS = {
     "avx2": _AVX2,
