@@ -14,6 +14,7 @@ WANT = ["a red, round café", 'a sign saying "open"']
         ("p.txt", 'a red, round café\n\n a sign saying "open" \n'),
         ("p.csv", 'Prompts,Category\n"a red, round café",x\n,\n"a sign saying ""open""",y\n'),
         ("p.CSV", 'Prompts\n\nid; Prompt\n1;a red, round café\n2;"a sign saying ""open"""'),
+        ("p.txt", '```text\na red, round café\na sign saying "open"\n```\n'),
         ("p.csv", 'prompt\na red, round café\n"a sign saying ""open"""\n'),
         ("p.jsonl", '{"id": 1, "prompt": "a red, round café"}\n\n"a sign saying \\"open\\""\n'),
     ],

@@ -1,5 +1,6 @@
 """The attn8 command."""
 
+import io
 import sys
 
 import typer
@@ -22,6 +23,8 @@ app.command()(report.compare)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Prompts need not fit the locale.
     try:
         app(prog_name="attn8")
     except (ValueError, OSError, MemoryError) as error:

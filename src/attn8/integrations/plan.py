@@ -57,7 +57,7 @@ class Plan:
         precisions, budget = document.get("precisions"), document.get("budget")
         if not isinstance(precisions, dict) or not precisions:
             raise ValueError(f'{path} needs "precisions": a precision for each layer name')
-        if budget is not None and type(budget) not in (int, float):
+        if budget is not None and (type(budget) not in (int, float) or not math.isfinite(budget)):
             raise ValueError(f'{path} has "budget": {budget!r}; it must be a number')
         try:
             return cls(precisions, budget, _read_measurements(document.get("measurements", {})))

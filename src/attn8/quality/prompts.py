@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def load_prompts(source: str) -> list[str]:
     readers = {".txt": _from_lines, ".csv": _from_table, ".tsv": _from_table, ".jsonl": _from_json}
     if path.suffix.lower() not in readers:
         raise ValueError(f"--prompts {source} is neither drawbench nor a {', '.join(readers)} file")
-    text = read_text(path)
+    text = re.sub(r"(?m)^```\w*[ \t]*$", "", read_text(path))  # As pasted from a chat or a page.
     try:
         prompts = [
             prompt.strip() for prompt in readers[path.suffix.lower()](text) if prompt.strip()

@@ -49,7 +49,9 @@ def read_versioned_json(path: PathLike, kind: str, version: int) -> dict[str, An
     if not isinstance(document, dict) or document.get("format") != kind:
         raise ValueError(f'{path} is not an {kind} file: it lacks "format": "{kind}"')
     found = document.get("version")
-    if type(found) is not int or not 1 <= found <= version:
+    if type(found) is not int or found < 1:
+        raise ValueError(f"{path} has version {found!r}; it must be an integer such as {version}")
+    if found > version:
         raise ValueError(
             f"{path} has version {found!r}, and this attn8 reads up to version {version}; "
             "upgrade attn8"
