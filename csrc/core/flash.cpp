@@ -60,8 +60,10 @@ class StripAttention {
     const CodedValues values = head_.values(tile);
     scratch_.scores.keys = round_up(std::bit_width(visible), kKeyAlign);
     compute_scores(tile, values.sizes->log2_size);
-    head_.value_kernel().softmax(scratch_.scores, *values.sizes, rows_, scratch_.weights);
-    head_.value_kernel().accumulate(scratch_.weights, values, rows_);
+    const ValueKernel& kernel = head_.value_kernel();
+    const int parts = kernel.softmax(scratch_.scores, *values.sizes, rows_, scratch_.weights);
+    for (int part = 0; part < parts; ++part)
+      kernel.accumulate(scratch_.weights[part], values, rows_);
   }
 
   void compute_scores(int64_t tile, const float* log2_size) {

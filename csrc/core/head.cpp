@@ -11,6 +11,9 @@ constexpr int kBlocksPerPackJob = 8;
 // A key whose bias is this low for every query may be padding, and stays out of the statistics.
 constexpr float kPaddingBias = -1000;
 
+// Over fewer outputs the errors of 8 bits do not average out, and speed is no object.
+constexpr int kFewestNarrowOutputs = 1024;
+
 struct Recipe {
   ScoreFormat scores;
   ValueFormat values;
@@ -60,7 +63,9 @@ CodedTokens CodedBlocks::operator[](int64_t block) const {
 void Head::begin(const Problem& problem, HeadId id, Scratch& scratch) {
   problem_ = &problem;
   id_ = id;
-  const Recipe recipe = recipe_for(problem.precision);
+  const bool too_few = problem.precision == Precision::kAuto &&
+                       sequence().queries * problem.value_width() < kFewestNarrowOutputs;
+  const Recipe recipe = recipe_for(too_few ? Precision::kInt16 : problem.precision);
   coarsest_ = recipe.scores;
   value_format_ = recipe.values;
   noise_limit_ = recipe.noise_limit * kLog2E;

@@ -28,7 +28,8 @@ struct ValueKernel {
   int terms_per_word;
   float top_weight;  // The running sums are scaled by this.
   void (*pack)(const Tokens&, const CodedValues&, float* work);
-  void (*softmax)(Scores&, const ValueSizes&, RunningRows&, Weights&);
+  // Returns how many of the two parts, which add up to the weights, it has filled.
+  int (*softmax)(Scores&, const ValueSizes&, RunningRows&, Weights* parts);
   void (*accumulate)(const Weights&, const CodedValues&, RunningRows&);
 };
 

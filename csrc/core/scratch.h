@@ -16,7 +16,7 @@ struct Scratch {
   }
 
   Scores scores;
-  Weights weights;
+  Weights weights[2];
   TileMask mask;
   RunningRows rows[kMostStripsPerJob];
   int sums_per_strip;

@@ -25,6 +25,9 @@ constexpr float kSmallToken = 0.25f;
 constexpr double kQuietestScoreChannel = 1.0 / 16;
 constexpr float kQuietestValueChannel = 1.0f / 64;
 
+// A centre of V under this share of the spread gains little, and would spoil exact zeros.
+constexpr float kSmallestValueCentre = 0.6f;
+
 int nth_set_bit(KeyBits bits, int64_t n) {
   if (!~bits) return static_cast<int>(n);
   for (; n > 0; --n) bits &= bits - 1;
@@ -194,6 +197,7 @@ ValueScaling::ValueScaling(Moments values, int width)
   for (int c = 0; c < width; ++c) {
     const float size = std::max(values.spread[c], std::abs(centre_[c]));
     if (size > 0) sizes[count++] = size;
+    if (std::abs(centre_[c]) < kSmallestValueCentre * values.spread[c]) centre_[c] = 0;
   }
   const float floor = std::max({count ? median(sizes, count) : 0, FLT_MIN,
                                 largest_magnitude(values.spread) * kQuietestValueChannel});

@@ -1,6 +1,8 @@
 // Quantizes a tile of V in one pass over the input: read, centre, normalise each token, pack.
 #pragma once
 
+#include <array>
+
 #include "kernels/codec.h"
 #include "kernels/read.h"
 
@@ -10,6 +12,13 @@ namespace {
 // Sizes are relative to the head's usual token. Within this range no weight that counts underflows.
 constexpr float kSmallestSize = 0x1p-50f;
 constexpr float kLargestSize = 0x1p100f;
+
+// Added to each token's log2 size, so that equal values and equal weights do not all round alike.
+constexpr auto kJitter = [] {
+  std::array<float, kTile> jitter{};
+  for (int j = 0; j < kTile; ++j) jitter[j] = j * 39 % kTile / (8.0f * kTile);
+  return jitter;
+}();
 
 // For each of kLanes rows, the largest magnitude of term(row, channel).
 template <class Term>
@@ -52,7 +61,8 @@ inline Floats condition_values(const Tokens& tokens, int offset, float* rows, Va
   }
   // Any number near the size will do, and a float's bits are near its logarithm.
   const Floats bounded = finite ? max(size, splat(kSmallestSize)) : splat(1.0f);
-  const Floats log2_size = to_floats(as_ints(bounded) >> 15) * 0x1p-8f - 127.0f;
+  const Floats log2_size =
+      to_floats(as_ints(bounded) >> 15) * 0x1p-8f - 127.0f + load(kJitter.data() + offset);
   const Floats inverse = exp2<5>(-log2_size);
   store(sizes.log2_size + offset, present ? (finite ? log2_size : splat(kNaN)) : splat(-kInfinity));
   store(sizes.centred_mass + offset, centred ? inverse : Floats{});

@@ -9,6 +9,13 @@ namespace {
 // The running level trails the maximum by up to this much, so that the sums are seldom rescaled.
 constexpr float kLevelSlack = 8;
 
+// Beside one strong key, a flat tail can round all one way. A row's 8-bit codes have drifted when
+// their sum is off by more than chance explains, and by more than this share of the row so far.
+constexpr float kDriftByChance = 8;
+constexpr float kHarmlessDrift = 0.02f;
+// The top code of the fractions that then get a product of their own. It fits every norm limit.
+constexpr float kFractionCode = 31;
+
 // Raises the level of the rows that this tile towers over, and returns the level of all.
 inline Floats raise_level(Floats tile_level, int lane, RunningRows& rows) {
   const Floats old_level = load(rows.level + lane);
@@ -30,81 +37,124 @@ inline Floats raise_level(Floats tile_level, int lane, RunningRows& rows) {
 }
 
 template <class C>
+inline Floats weight_of(const float* score, Floats top) {
+  return exp2<C::kExpDegree, C::kMaxWeightCode>(load(score) - top);
+}
+
+template <class C>
 inline Floats weight_as_multiplied(Floats weight) {
   constexpr float kLift = C::kMaxWeightCode / kLargestE4m3;
   return C::kFp8Weights ? round_to_e4m3(weight * (1 / kLift)) * kLift : weight;
 }
 
-// Codes weights whose largest is kMaxWeightCode within the norm limit; returns the step.
-template <class C>
-inline Floats pack_within_norm(const float* weights, int keys, Floats squared_norm,
-                               int32_t* words) {
-  constexpr float kTop = C::kMaxWeightCode;
-  // A whole code for the largest weight keeps a flat row free of rounding bias.
-  const Floats top_code =
-      floor(C::kMaxValueNorm * kTop / sqrt(max(squared_norm, splat(kTop * kTop))));
-  const Floats gain = top_code * (1 / kTop);
-  for (int j = 0; j < keys; j += C::kTermsPerWord) {
-    Floats terms[C::kTermsPerWord];
-    for (int t = 0; t < C::kTermsPerWord; ++t) terms[t] = load(weights + (j + t) * kStrip) * gain;
-    store(words + j / C::kTermsPerWord * kStrip, C::pack_unsigned(terms));
-  }
-  return 1.0f / gain;
-}
-
-template <class C, bool kAnyPlain>
-inline void softmax_lanes(int lane, Scores& scores, const ValueSizes& sizes, RunningRows& rows,
-                          Weights& weights) {
+// Packs code(key) for every key, and returns the sum of 8-bit codes.
+template <class C, class Code>
+[[gnu::always_inline]] inline Floats pack_weights(int keys, int32_t* words, Code code) {
   constexpr int kTerms = C::kTermsPerWord;
-  constexpr bool kNormLimited = C::kMaxValueNorm > 0;
-  const int keys = scores.keys;
-  float* const values = scores.values + lane;
-  int32_t* const words = weights.words + lane;
-  const Floats top = max(splat(kLowest), load(scores.top + lane));
-
-  // The masses sum unrounded weights, so that a tail which rounds to zero still counts.
-  Floats centred[2] = {}, plain = {};
-  AccumulatorNorms<C> norms;
+  typename C::Sums total{};
 #pragma GCC unroll 2
   for (int j = 0; j < keys; j += kTerms) {
     Floats terms[kTerms];
 #pragma GCC unroll 4
-    for (int t = 0; t < kTerms; ++t) {
-      float* const value = values + (j + t) * kStrip;
-      const Floats weight = exp2<C::kExpDegree, C::kMaxWeightCode>(load(value) - top);
-      centred[t % 2] += weight * sizes.centred_mass[j + t];
-      if constexpr (kAnyPlain) plain += weight * sizes.plain_mass[j + t];
-      if constexpr (kNormLimited) {
-        norms.add(t, weight);
-        store(value, weight);
-      }
-      terms[t] = weight_as_multiplied<C>(weight);
-    }
-    if constexpr (!kNormLimited) store(words + j / kTerms * kStrip, C::pack_unsigned(terms));
+    for (int t = 0; t < kTerms; ++t) terms[t] = code(j, t);
+    const Ints word = C::pack_unsigned(terms);
+    store(words + j / kTerms * kStrip, word);
+    if constexpr (kTerms == 4) total = C::dot(total, word, splat(0x01010101));
   }
-  Floats step = splat(1.0f);
-  if constexpr (kNormLimited) step = pack_within_norm<C>(values, keys, norms.largest(), words);
+  return C::total(total);
+}
+
+struct LaneCoding {
+  Floats top, gain;  // A code is weight_of(score, top) * gain.
+  bool drifted;
+};
+
+template <class C, bool kAnyPlain>
+inline LaneCoding softmax_lanes(int lane, Scores& scores, const ValueSizes& sizes,
+                                RunningRows& rows, Weights& weights) {
+  constexpr int kTerms = C::kTermsPerWord;
+  const int keys = scores.keys;
+  float* const values = scores.values + lane;
+  const Floats top = max(splat(kLowest), load(scores.top + lane));
+
+  // The masses sum unrounded weights, so that a tail which rounds to zero still counts.
+  Floats centred[2] = {}, unrounded[2] = {}, plain = {};
+  const auto weigh = [&](int j, int t) __attribute__((always_inline)) {
+    const Floats weight = weight_of<C>(values + (j + t) * kStrip, top);
+    centred[t % 2] += weight * sizes.centred_mass[j + t];
+    if constexpr (kAnyPlain) plain += weight * sizes.plain_mass[j + t];
+    if constexpr (kTerms == 4) unrounded[t % 2] += weight;
+    return weight_as_multiplied<C>(weight);
+  };
+  Floats gain = splat(1.0f), rounded;
+  if constexpr (C::kMaxValueNorm == 0) {
+    rounded = pack_weights<C>(keys, weights.words + lane, weigh);
+  } else {
+    AccumulatorNorms<C> norms;
+    for (int j = 0; j < keys; j += kTerms) {
+#pragma GCC unroll 4
+      for (int t = 0; t < kTerms; ++t) {
+        const Floats weight = weigh(j, t);
+        norms.add(t, weight);
+        store(values + (j + t) * kStrip, weight);
+      }
+    }
+    // A whole code for the largest weight leaves that one exact.
+    constexpr float kTop = C::kMaxWeightCode;
+    gain = floor(C::kMaxValueNorm * kTop / sqrt(max(norms.largest(), splat(kTop * kTop)))) / kTop;
+    rounded = pack_weights<C>(keys, weights.words + lane,
+                              [&](int j, int t) { return load(values + (j + t) * kStrip) * gain; });
+  }
 
   const Floats tile_level = load(scores.level + lane);
   const Floats level = raise_level(tile_level, lane, rows);
   const Floats share = exp2<5>((tile_level - level) * kLog2E + load(scores.lift + lane));
-  store(weights.steps + lane, step * share);
-  store(rows.centred_mass + lane,
-        load(rows.centred_mass + lane) + (centred[0] + centred[1]) * share);
-  if constexpr (kAnyPlain)
-    store(rows.plain_mass + lane, load(rows.plain_mass + lane) + plain * share);
+  const Floats added_centred = (centred[0] + centred[1]) * share, added_plain = plain * share;
+  const Floats centred_mass = load(rows.centred_mass + lane) + added_centred;
+  const Floats plain_mass = load(rows.plain_mass + lane) + added_plain;
+  store(weights.steps + lane, share / gain);
+  store(rows.centred_mass + lane, centred_mass);
+  store(rows.plain_mass + lane, plain_mass);
+  if constexpr (kTerms != 4) return {top, gain, false};
+
+  const Floats due = (unrounded[0] + unrounded[1]) * gain, drift = abs(due - rounded);
+  const Ints harmful =
+      drift * (added_centred + added_plain) > kHarmlessDrift * due * (centred_mass + plain_mass);
+  return {top, gain, any((drift > kDriftByChance) & harmful)};
+}
+
+// Codes each weight as a whole part and a fraction.
+template <class C>
+inline void split_weights(int lane, const Scores& scores, const LaneCoding& coding,
+                          Weights* parts) {
+  const auto code = [&](int j, int t) {
+    const float* const value = scores.values + (j + t) * kStrip + lane;
+    return C::kMaxValueNorm == 0 ? weight_of<C>(value, coding.top) : load(value) * coding.gain;
+  };
+  pack_weights<C>(scores.keys, parts[0].words + lane,
+                  [&](int j, int t) { return floor(code(j, t)); });
+  pack_weights<C>(scores.keys, parts[1].words + lane,
+                  [&](int j, int t) { return (code(j, t) - floor(code(j, t))) * kFractionCode; });
+  store(parts[1].steps + lane, load(parts[0].steps + lane) / kFractionCode);
 }
 
 template <class C>
-void softmax(Scores& scores, const ValueSizes& sizes, RunningRows& rows, Weights& weights) {
-  weights.keys = scores.keys;
-  for (int lane = 0; lane < kStrip; lane += kLanes) {
-    if (sizes.any_plain) {
-      softmax_lanes<C, true>(lane, scores, sizes, rows, weights);
-    } else {
-      softmax_lanes<C, false>(lane, scores, sizes, rows, weights);
+int softmax(Scores& scores, const ValueSizes& sizes, RunningRows& rows, Weights* parts) {
+  parts[0].keys = parts[1].keys = scores.keys;
+  LaneCoding codings[kStripVectors];
+  for (int v = 0; v < kStripVectors; ++v) {
+    codings[v] = sizes.any_plain
+                     ? softmax_lanes<C, true>(v * kLanes, scores, sizes, rows, parts[0])
+                     : softmax_lanes<C, false>(v * kLanes, scores, sizes, rows, parts[0]);
+  }
+  if constexpr (C::kTermsPerWord == 4) {
+    if (codings[0].drifted || codings[1].drifted) {
+      for (int v = 0; v < kStripVectors; ++v)
+        split_weights<C>(v * kLanes, scores, codings[v], parts);
+      return 2;
     }
   }
+  return 1;
 }
 
 }  // namespace

@@ -123,3 +123,24 @@ def test_nan_in_a_mask_shows(engine):
     mask = torch.full((96, 160), -torch.inf)
     mask[:, :10], mask[5, 150] = 0, torch.nan
     assert engine(*inputs(), mask).isnan().any(-1)[0, 0].nonzero().flatten().tolist() == [5]
+
+
+@pytest.mark.parametrize("gap", [4.0, 5.5, 6.3, 7.0])
+def test_tail_in_the_strong_keys_own_tile_keeps_its_values(engine, gap):
+    q, k, v = (
+        torch.zeros(1, 1, 32, 64),
+        torch.zeros(1, 1, 256, 64),
+        0.1 * torch.randn(1, 1, 256, 64),
+    )
+    q[..., 0], k[:, :, 9, 0] = 8, gap
+    v[:, :, :64] += 3
+    v[:, :, 9] = 1 - 2 * (torch.arange(64) % 2)
+    engine.check(q, k, v)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_values_of_few_levels_do_not_all_round_alike(engine, seed):
+    torch.manual_seed(seed)
+    q, k, v = inputs(40, 512, heads=1)
+    engine.check(q.sign(), k.sign(), v.sign())
+    engine.check(q, k, (v > 2).float())
