@@ -30,8 +30,10 @@ def emulate(problem: Problem) -> Result:
 
     query, key = _round_scores(problem, query, key, seen)
     round_values, round_weights = _value_rounders(problem)
-    value, centre = _centre(value, seen)
-    size = value.abs().amax(-1, keepdim=True).clamp_min(1e-300)
+    value, centre = _centre(value, seen, smallest=0.6)
+    # The jitter keeps equal values and equal weights from all rounding alike.
+    jitter = torch.arange(problem.keys, device=problem.device) * 39 % TILE / (8 * TILE)
+    size = value.abs().amax(-1, keepdim=True).clamp_min(1e-300) * jitter.exp2()[:, None]
     padding = -problem.keys % TILE
     tiles = torch.nn.functional.pad(value / size, (0, 0, 0, padding)).unflatten(2, (-1, TILE))
     codes = round_values(tiles, -2).flatten(2, 3)
@@ -57,8 +59,19 @@ def to_e4m3(x: torch.Tensor, axis: int) -> torch.Tensor:
 def _value_rounders(problem: Problem) -> tuple[Rounder, Rounder]:
     if problem.precision == "fp8":
         return to_e4m3 if problem.value.descale is None else lambda x, _: x, to_e4m3
-    values, weights = (4095, 8191) if problem.precision == "int16" else (127, 255)
-    return functools.partial(to_int, top=values), functools.partial(to_int, top=weights)
+    if problem.precision == "int16":
+        return functools.partial(to_int, top=4095), functools.partial(to_int, top=8191)
+    return functools.partial(to_int, top=127), _to_bytes_without_drift
+
+
+def _to_bytes_without_drift(weights: torch.Tensor, axis: int) -> torch.Tensor:
+    """Where a tile's weights round mostly one way, their fractions are multiplied too."""
+    rounded = to_int(weights, axis, 255)
+    drift = (rounded - weights).sum(axis, keepdim=True).abs()
+    drifted = (drift > 8 / 255 * weights.amax(axis, keepdim=True)) & (
+        drift > 0.02 * weights.sum(axis, keepdim=True)
+    )
+    return to_int(weights, axis, 255 * 31).where(drifted, rounded)
 
 
 def _seen_keys(problem: Problem) -> torch.Tensor:
@@ -85,9 +98,17 @@ def _mean(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return x.where(rows, 0.0).sum(-2, keepdim=True) / rows.sum(-2, keepdim=True).clamp_min(1)
 
 
-def _centre(x: torch.Tensor, seen: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The tokens less their centres, and those centres: zero for a token that it would enlarge."""
-    mean = _mean(x, _ordinary(x, seen))
+def _centre(
+    x: torch.Tensor, seen: torch.Tensor, smallest: float = 0
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tokens less their centres, and those centres.
+
+    A centre is zero for a token that it would enlarge, and in a channel where it is under
+    `smallest` times the spread.
+    """
+    ordinary = _ordinary(x, seen)
+    mean = _mean(x, ordinary)
+    mean = mean * (mean.abs() >= smallest * _mean((x - mean).abs(), ordinary))
     centre = mean * (x.norm(dim=-1, keepdim=True) >= mean.norm(dim=-1, keepdim=True) / 4)
     return x - centre, centre
 
