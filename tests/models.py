@@ -1,10 +1,19 @@
 """Small models, and the check that attn8 runs inside one without changing its output."""
 
+import pytest
 import torch
 from torch import nn
 
 import attn8
+from attn8.backends.cpu import machine
 from attn8.numerics.metrics import relative_error
+
+needs_tuned_kernel = pytest.mark.skipif(machine.selected() == "scalar", reason="no tuned kernel")
+
+
+class Attend(nn.Module):
+    def forward(self, *args, **kwargs):
+        return nn.functional.scaled_dot_product_attention(*args, **kwargs)
 
 
 class Attention(nn.Module):

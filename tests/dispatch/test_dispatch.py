@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import attn8
 from attn8.backends.cpu import machine
+from models import needs_tuned_kernel
 from oracle import attention64, head_error, inputs
 
 
@@ -19,11 +20,25 @@ def only_call(*args, **options):
     return call
 
 
-@pytest.mark.skipif(machine.selected() == "scalar", reason="no tuned kernel")
+@needs_tuned_kernel
 def test_a_long_call_runs_on_the_kernel():
     call = only_call(*inputs(1024, 2048))
     assert (call.backend, call.precision, call.fallback) == ("cpu", "auto", None)
     assert (call.kernel, call.key_shape) == (machine.selected(), (1, 2, 2048, 64))
+
+
+@needs_tuned_kernel
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"batch": 32, "heads": 12, "queries": 17, "keys": 17},
+        {"heads": 8, "queries": 16, "keys": 4096},
+        {"heads": 1, "queries": 64, "keys": 64},
+    ],
+    ids=str,
+)
+def test_a_call_that_quantizing_would_slow_runs_exactly(sizes):
+    assert only_call(*inputs(**sizes)).backend == "torch"
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import attn8
+from models import needs_tuned_kernel
 from oracle import attention64, head_error, inputs
 
 REPOSITORY = Path(__file__).parents[2]
@@ -24,13 +25,18 @@ class Patcher:
 
 
 @pytest.fixture
-def optimized_attention():
+def precision():
+    return "int16"
+
+
+@pytest.fixture
+def optimized_attention(precision):
     exported = runpy.run_path(str(REPOSITORY / "__init__.py"))
     ((name, node),) = exported["NODE_CLASS_MAPPINGS"].items()
     assert exported["NODE_DISPLAY_NAME_MAPPINGS"][name] == "attn8 attention"
     assert "int16" in node.INPUT_TYPES()["required"]["precision"][0]
     model = Patcher()
-    (patched,) = getattr(node(), node.FUNCTION)(model=model, precision="int16")
+    (patched,) = getattr(node(), node.FUNCTION)(model=model, precision=precision)
     assert model.model_options == Patcher().model_options
     options = patched.model_options["transformer_options"]
 
@@ -54,6 +60,15 @@ def test_layouts_masks_scale_and_groups(optimized_attention, skip_reshape, skip_
     want = attention64(*tensors, mask[:, None], scale=0.2, enable_gqa=True)[0]
     assert len(calls) == 1
     assert head_error(out, want if skip_output_reshape else want.transpose(1, 2).flatten(2)) < 0.006
+
+
+@needs_tuned_kernel
+@pytest.mark.parametrize("precision", ["auto", "int8", "fp8", "exact"])
+def test_the_chosen_precision_runs(optimized_attention, precision):
+    q, k, v = inputs(1024, 1024)
+    q[:, 0] *= 16  # Here auto differs from int8.
+    out = optimized_attention(q, k, v, 2, skip_reshape=True, skip_output_reshape=True)
+    assert torch.equal(out, attn8.attention(q, k, v, precision=precision, backend="cpu"))
 
 
 @pytest.mark.parametrize(
