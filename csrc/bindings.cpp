@@ -89,10 +89,30 @@ Operand operand_of(const Tensor& tensor, const std::optional<Encoding>& encoding
   return operand;
 }
 
+using NamedRecipe = std::tuple<std::string, std::string, float>;
+
+Recipe recipe_of(const NamedRecipe& recipe) {
+  // The CPUs have no FP8 multiplier: such values are rounded, and then held in 16 bits.
+  static const std::map<std::string, ScoreFormat> of_scores{
+      {"int8", kScores8}, {"int16", kScores16}, {"fp8", kScores16}};
+  static const std::map<std::string, ValueFormat> of_values{
+      {"int8", kValues8}, {"int16", kValues16}, {"fp8", kValuesFp8}};
+  const auto& [scores, values, noise_limit] = recipe;
+  return {look_up("format", scores, of_scores), look_up("format", values, of_values), noise_limit};
+}
+
+void make_precision(Precision* precision, const NamedRecipe& usual, int64_t fewest_outputs,
+                    const NamedRecipe& for_few_outputs, float padding_bias) {
+  new (precision) Precision{.usual = recipe_of(usual),
+                            .for_few_outputs = recipe_of(for_few_outputs),
+                            .fewest_outputs = fewest_outputs,
+                            .padding_bias = padding_bias};
+}
+
 // A checked problem, with the tensors that it points into.
 class Call {
  public:
-  Call(const std::string& isa, const std::string& precision, Tensor query, Tensor key, Tensor value,
+  Call(const std::string& isa, const Precision& precision, Tensor query, Tensor key, Tensor value,
        std::optional<Encoding> query_encoding, std::optional<Encoding> key_encoding,
        std::optional<Encoding> value_encoding, double scale, float softcap,
        std::optional<Tensor> mask, std::optional<Tensor> sinks, std::optional<int64_t> left,
@@ -102,14 +122,10 @@ class Call {
       : inputs_{query, key, value, cos, sin},
         encodings_{query_encoding, key_encoding, value_encoding},
         kept_{mask, sinks} {
-    static const std::map<std::string, Precision> precisions{{"auto", Precision::kAuto},
-                                                             {"int8", Precision::kInt8},
-                                                             {"int16", Precision::kInt16},
-                                                             {"fp8", Precision::kFp8}};
     problem_ = {
         .kernel = &find_kernel(isa),
         .schedule = {std::get<0>(schedule), std::get<1>(schedule), std::get<2>(schedule)},
-        .precision = look_up("precision", precision, precisions),
+        .precision = precision,
         .query = operand_of(query, query_encoding),
         .key = operand_of(key, key_encoding),
         .value = operand_of(value, value_encoding),
@@ -203,8 +219,11 @@ NB_MODULE(_native, module) {
   module.attr("MAX_HEAD_SIZE") = kMaxWidth;
   module.def("instruction_sets", list_instruction_sets);
   module.def("use_threads_of", use_threads_of, "library"_a);
+  nb::class_<Precision>(module, "Precision")
+      .def("__init__", make_precision, "usual"_a, "fewest_outputs"_a, "for_few_outputs"_a,
+           "padding_bias"_a);
   nb::class_<Call>(module, "Call")
-      .def(nb::init<const std::string&, const std::string&, Tensor, Tensor, Tensor,
+      .def(nb::init<const std::string&, const Precision&, Tensor, Tensor, Tensor,
                     OptionalEncoding, OptionalEncoding, OptionalEncoding, double, float,
                     OptionalTensor, OptionalTensor, Reach, Reach, bool, OptionalTensor,
                     OptionalTensor, bool, Offsets, Offsets, std::tuple<int, int, int>>(),

@@ -8,12 +8,14 @@ from pathlib import Path
 import torch
 
 from attn8.backends.cpu.backend import CpuBackend
+from attn8.spec.recipe import FINEST, PADDING_BIAS, RECIPES
 
 BUILDS = os.environ.get("ATTN8_TEST_FOREIGN")  # Where scripts/isa-proof.sh built the runners.
 ARM_CPUS = {"neon_dotprod": "neoverse-n1", "neon_i8mm": "max"}
 FOREIGN_ISAS = ("avx_vnni", "avx512_vnni", "amx", *ARM_CPUS)
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 8}
-PRECISIONS = ("auto", "int8", "int16", "fp8")
+SCORE_FORMATS = {"int8": 0, "int16": 1, "fp8": 1}
+VALUE_FORMATS = {"int8": 0, "int16": 1, "fp8": 2}
 
 
 def runner(isa=None, cpu=None):
@@ -28,6 +30,14 @@ def encoded(x):
         return struct.pack("q", -1)
     data = torch.empty(x.shape, dtype=x.dtype).copy_(x).flatten().view(torch.uint8)
     return struct.pack("5q", DTYPES[x.dtype], *x.shape) + data.numpy().tobytes()
+
+
+def encoded_precision(usual):
+    recipes = (
+        struct.pack("2if", SCORE_FORMATS[each.scores], VALUE_FORMATS[each.values], each.noise_limit)
+        for each in (usual, FINEST)
+    )
+    return b"".join(recipes) + struct.pack("qf4x", usual.fewest_outputs, PADDING_BIAS)
 
 
 def run_on(isa, monkeypatch):
@@ -45,7 +55,7 @@ def run_on(isa, monkeypatch):
         reach = (2**60 if side is None else side for side in (problem.left, problem.right))
         request = b"".join(
             [
-                struct.pack("q", PRECISIONS.index(problem.precision)),
+                encoded_precision(RECIPES[problem.precision]),
                 *map(encoded, tensors),
                 struct.pack("2d", problem.scale, problem.softcap or 0),
                 struct.pack("4q", *reach, problem.bottom_right, problem.interleaved),

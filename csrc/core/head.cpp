@@ -8,30 +8,6 @@ namespace {
 
 constexpr int kBlocksPerPackJob = 8;
 
-// A key whose bias is this low for every query may be padding, and stays out of the statistics.
-constexpr float kPaddingBias = -1000;
-
-// Over fewer outputs the errors of 8 bits do not average out, and speed is no object.
-constexpr int kFewestNarrowOutputs = 1024;
-
-struct Recipe {
-  ScoreFormat scores;
-  ValueFormat values;
-  // The most noise, in natural units, on the worst score of a strip and tile. Noise on the scores
-  // becomes about as much relative error in the output.
-  float noise_limit;
-};
-
-Recipe recipe_for(Precision precision) {
-  switch (precision) {
-    case Precision::kAuto: return {kScores8, kValues8, 0.05f};
-    case Precision::kInt8: return {kScores8, kValues8, INFINITY};
-    case Precision::kInt16: return {kScores16, kValues16, 0.005f};
-    case Precision::kFp8: break;
-  }
-  return {kScores16, kValuesFp8, 0.05f};
-}
-
 // The largest or smallest step and norm among the packed blocks.
 template <class Choose>
 Grain extreme_grain(const CodedBlocks& blocks, float start, Choose choose) {
@@ -63,9 +39,9 @@ CodedTokens CodedBlocks::operator[](int64_t block) const {
 void Head::begin(const Problem& problem, HeadId id, Scratch& scratch) {
   problem_ = &problem;
   id_ = id;
-  const bool too_few = problem.precision == Precision::kAuto &&
-                       sequence().queries * problem.value_width() < kFewestNarrowOutputs;
-  const Recipe recipe = recipe_for(too_few ? Precision::kInt16 : problem.precision);
+  const Precision& precision = problem.precision;
+  const bool too_few = sequence().queries * problem.value_width() < precision.fewest_outputs;
+  const Recipe& recipe = too_few ? precision.for_few_outputs : precision.usual;
   coarsest_ = recipe.scores;
   value_format_ = recipe.values;
   noise_limit_ = recipe.noise_limit * kLog2E;
@@ -104,7 +80,7 @@ void Head::take_statistics(Scratch& scratch) {
     return sample_moments(*problem_->kernel, rows, tokens, scratch.work.data());
   };
   std::vector<KeyBits> keys;
-  if (problem_->mask.given && problem_->mask.dtype != Dtype::kBool) keys = seen_keys(kPaddingBias);
+  if (problem_->mask.given && problem_->mask.dtype != Dtype::kBool) keys = seen_keys(problem_->precision.padding_bias);
   if (std::ranges::all_of(keys, [](KeyBits bits) { return bits == 0; })) keys = present_;
 
   std::vector<KeyBits> queries(ceil_div(sequence().queries, kTile));
@@ -253,7 +229,7 @@ CodedValues Head::values(int64_t tile) const {
 }
 
 bool Head::rounds_to_fp8(const Operand& operand) const {
-  return problem_->precision == Precision::kFp8 && !operand.descale.given;
+  return value_format_ == kValuesFp8 && !operand.descale.given;
 }
 
 Rows Head::query_rows(int64_t member) const {

@@ -40,7 +40,18 @@ struct Sequence {
   int64_t first_key, keys;
 };
 
-enum class Precision { kAuto, kInt8, kInt16, kFp8 };
+// These come from attn8/spec/recipe.py, which explains them.
+struct Recipe {
+  ScoreFormat scores = kScores8;
+  ValueFormat values = kValues8;
+  float noise_limit = 0;
+};
+
+struct Precision {
+  Recipe usual, for_few_outputs;
+  int64_t fewest_outputs = 0;
+  float padding_bias = 0;
+};
 
 // Far enough to reach any key, near enough to add to any index.
 constexpr int64_t kUnbounded = int64_t{1} << 60;
@@ -60,7 +71,7 @@ struct Schedule {
 struct Problem {
   const Kernel* kernel = nullptr;
   Schedule schedule;
-  Precision precision = Precision::kAuto;
+  Precision precision;
   Operand query, key, value;
   std::vector<Sequence> sequences;
 

@@ -8,12 +8,16 @@
 namespace attn8 {
 namespace {
 
+constexpr float kLargestFloat16 = 65504;
+
 template <Dtype kDtype>
 inline void encode(char* to, Floats x) {
   if constexpr (kDtype == Dtype::kFloat32) {
     std::memcpy(to, &x, sizeof x);
   } else if constexpr (kDtype == Dtype::kFloat16) {
-    store_float16(to, x);
+    // Rounding errors must not turn the largest values into infinities.
+    const Floats bounded = max(splat(-kLargestFloat16), min(splat(kLargestFloat16), x));
+    store_float16(to, abs(x) == kInfinity ? x : bounded);
   } else {
     const Words bits = Words(x);
     store_uint16(to, x != x ? splat(0x7fc0) : Ints((bits + 0x7fff + (bits >> 16 & 1)) >> 16));

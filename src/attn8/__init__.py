@@ -1,16 +1,16 @@
 """8-bit attention for PyTorch."""
 
 from attn8 import compat, distributed
+from attn8.cache.kv_cache import KVCache
 from attn8.dispatch.attention import attention
-from attn8.dispatch.cache import KVCache
 from attn8.dispatch.prepare import Prepared, prepare
 from attn8.dispatch.record import record
 from attn8.dispatch.varlen import attention_varlen
-from attn8.integrations.apply import apply, remove
-from attn8.integrations.calibrate import calibrate
-from attn8.integrations.intercept import enabled
-from attn8.integrations.plan import Plan
+from attn8.hosts.apply import apply, remove, stats
+from attn8.hosts.calibrate import calibrate
+from attn8.intercept.mode import enabled
 from attn8.numerics.quantize import quantize
+from attn8.plans.plan import Plan
 from attn8.spec.quantized import Quantized
 from attn8.spec.rope import Rope
 
@@ -33,4 +33,5 @@ __all__ = [
     "quantize",
     "record",
     "remove",
+    "stats",
 ]

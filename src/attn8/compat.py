@@ -7,8 +7,8 @@ import torch
 from attn8.dispatch.attention import attention
 from attn8.dispatch.prepare import Prepared, prepare
 from attn8.dispatch.varlen import attention_varlen
-from attn8.integrations.apply import apply
-from attn8.spec.options import check_choice, check_tensor, finite_number, is_integer
+from attn8.hosts.apply import apply
+from attn8.spec.checks import check_choice, check_tensor, finite_number, is_integer
 from attn8.spec.quantized import Quantized
 
 __all__ = [
@@ -93,6 +93,7 @@ def sageattn(
     attn_mask: torch.Tensor | None = None,
     dropout_p: float = 0.0,
     scale: float | None = None,
+    enable_gqa: bool = True,
     smooth_k: bool = True,
 ) -> Any:
     """SageAttention's, with the SDPA keywords that it swallows honoured.
@@ -112,7 +113,7 @@ def sageattn(
 
     result = attention(
         swap(q), swap(k), swap(v), attn_mask, dropout_p, is_causal,
-        scale if sm_scale is None else sm_scale, True, return_lse=return_lse,
+        scale if sm_scale is None else sm_scale, enable_gqa, return_lse=return_lse,
     )  # fmt: skip
     return (swap(result[0]), result[1]) if return_lse else swap(result)
 

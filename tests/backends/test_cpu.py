@@ -61,11 +61,11 @@ def test_auto_widens_only_where_it_must(isa):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_output_rounds_as_torch_does(isa, dtype):
+def test_output_rounds_as_torch_does_but_saturates(isa, dtype):
     q, k, v = inputs()
     v = v * torch.logspace(-9, 6, 64)
     wide, narrow = (attn8.attention(q, k, v, out_dtype=d, backend="cpu") for d in (None, dtype))
-    assert torch.equal(narrow, wide.to(dtype))
+    assert torch.equal(narrow, wide.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype))
 
 
 def test_the_threads_float_mode_is_restored(isa):
@@ -104,6 +104,9 @@ def test_torch_threads_are_found():
     assert machine.threads() == torch.get_num_threads()
 
 
+AUTO = machine.PRECISIONS["auto"]
+
+
 def capsule(*shape, dtype=torch.float32):
     return to_dlpack(torch.zeros(shape, dtype=dtype))
 
@@ -137,11 +140,11 @@ def capsule(*shape, dtype=torch.float32):
 def test_native_code_checks_what_it_is_handed(wrong):
     arguments = {name: capsule(1, 2, 8, 4) for name in ("query", "key", "value")}
     with pytest.raises((ValueError, TypeError)):
-        _native.Call(**{"isa": "scalar", "precision": "auto", **arguments, **wrong()})
+        _native.Call(**{"isa": "scalar", "precision": AUTO, **arguments, **wrong()})
 
 
 def test_native_code_checks_its_output():
-    call = _native.Call("scalar", "auto", *(capsule(1, 2, 8, 4) for _ in range(3)))
+    call = _native.Call("scalar", AUTO, *(capsule(1, 2, 8, 4) for _ in range(3)))
     with pytest.raises(ValueError, match="output has shape"):
         call.run(capsule(1, 2, 7, 4), None, 1)
 

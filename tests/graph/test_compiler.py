@@ -4,7 +4,7 @@ import torch._inductor.config
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attn8
-from attn8.integrations.compiler import rewrite
+from attn8.graph.compiler import rewrite
 from attn8.numerics.metrics import relative_error
 from models import flux_inputs, tiny_causal_lm, tiny_flux
 

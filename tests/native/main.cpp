@@ -50,7 +50,7 @@ Array read_input() {
 void attend_from_stdin(const std::string& name) {
   Problem problem;
   problem.kernel = &find_kernel(name);
-  problem.precision = static_cast<Precision>(read<int64_t>());
+  problem.precision = read<Precision>();
   for (Operand* operand : {&problem.query, &problem.key, &problem.value})
     operand->values = read_input();
   for (Array* array : {&problem.mask, &problem.sinks, &problem.cos, &problem.sin})

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import attn8
-from attn8.integrations.calibrate import plan_from
+from attn8.hosts.calibrate import plan_from
 from models import Stack
 
 X = torch.randn(1, 200, 64, generator=torch.Generator().manual_seed(0))

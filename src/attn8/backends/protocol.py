@@ -10,6 +10,8 @@ from attn8.spec.problem import Problem
 
 Tensors = tuple[torch.Tensor, torch.Tensor]
 
+TOO_SMALL = "too small to repay quantizing"
+
 
 @dataclass(frozen=True)
 class Packed:
@@ -21,6 +23,10 @@ class Packed:
 
 class Backend(Protocol):
     name: str
+    honours: frozenset[str]  # The options of a Problem. A call with any other is refused.
+
+    def precision_for(self, problem: Problem) -> str:
+        """What the problem's precision means here."""
 
     def kernel(self, device: torch.device) -> str:
         """The name of the code that would run."""
@@ -57,3 +63,8 @@ def packed_result(result: Tensors) -> Packed:
     """For a path that has no quantized form to keep: the smallest thing to keep is its result."""
     out, lse = result
     return Packed(lambda: (out.clone(), lse.clone()), out.nbytes + lse.nbytes)
+
+
+def integer_precision(problem: Problem) -> str:
+    """For integer kernels. Rounding 8-bit data to other 8 bits would double its error."""
+    return "int16" if problem.precision == "auto" and problem.quantized else problem.precision

@@ -2,13 +2,20 @@
 
 import torch
 
-from attn8.backends.protocol import Packed, Tensors, packed_result
+from attn8.backends.protocol import Packed, Tensors, integer_precision, packed_result
 from attn8.numerics.emulation import emulate
 from attn8.spec.problem import Problem
 
 
 class ReferenceBackend:
     name = "reference"
+    honours = frozenset(
+        {"mask", "left", "right", "bottom_right", "softcap", "sinks", "return_lse"}
+        | {"cos", "sin", "interleaved", "query_offsets", "key_offsets"}
+    )
+
+    def precision_for(self, problem: Problem) -> str:
+        return integer_precision(problem)
 
     def kernel(self, device: torch.device) -> str:
         return "emulation"

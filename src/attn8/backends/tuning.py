@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
-from attn8.numerics.exact import sdpa_can_run
 from attn8.spec.files import read_versioned_json, write_atomically
 from attn8.spec.problem import Problem
 
 _FORMAT, _VERSION = "attn8-tuning", 1
 # Raise it when a change to a kernel outdates measurements of its schedules.
 KERNEL_VERSION = 1
+
+MEASURED_SLOWER = "attn8 tune measured exact attention as faster"
 
 Schedule = tuple[int, int, int]
 # For a class of shapes: "schedule", and "faster": "exact" or "kernel". Either may be absent.
@@ -45,11 +46,9 @@ def trying(entry: Entry) -> Iterator[None]:
 
 def shape_class(problem: Problem) -> str | None:
     """Sizes to within a factor of two. None for the options that are never measured."""
-    if problem.mask is not None or problem.left is not None or problem.right not in (None, 0):
-        return None
-    if problem.quantized or problem.query_offsets is not None or problem.cos is not None:
-        return None
-    if not sdpa_can_run(problem) or problem.empty:
+    only_causal = problem.right == 0 and problem.diagonal == 0
+    measured = ("bottom_right", "right") if only_causal else ("bottom_right",)
+    if problem.quantized or problem.empty or any(x.name not in measured for x in problem.options):
         return None
     batch, heads, queries, width = problem.query.data.shape
     sizes = (batch * heads, problem.group, queries, problem.keys)
@@ -68,7 +67,7 @@ def overrule(problem: Problem, kernel: str, estimated: str | None) -> str | None
     """Why the kernel would not pay: by measurement where there is one, or else as estimated."""
     faster = _entry(problem, kernel).get("faster")
     if faster == "exact":
-        return "attn8 tune measured exact attention as faster"
+        return MEASURED_SLOWER
     return None if faster == "kernel" else estimated
 
 

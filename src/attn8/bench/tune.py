@@ -11,7 +11,7 @@ from attn8.backends.cpu.backend import SCHEDULES as CPU_SCHEDULES
 from attn8.backends.triton.backend import SCHEDULES as GPU_SCHEDULES
 from attn8.bench.config import KernelCase
 from attn8.bench.kernel import generate
-from attn8.dispatch.select import Choice, choose
+from attn8.dispatch.decide import Decision, decide
 from attn8.measure.statistics import Ratio, paired
 from attn8.measure.timing import time_call
 from attn8.spec.describe import describe
@@ -42,7 +42,7 @@ def tune_case(
     problem, _ = describe(
         *inputs.tensors, is_causal=case.causal, enable_gqa=True, precision=precision
     )
-    backend = choose(problem, "cpu" if device.type == "cpu" else "triton").backend
+    backend = decide(problem, "cpu" if device.type == "cpu" else "triton").backend
     assert backend is not None
 
     def run(entry: tuning.Entry) -> torch.Tensor:
@@ -65,7 +65,7 @@ def tune_case(
         ):
             best = candidate
 
-    over_exact = _race(partial(Choice(None).run, problem), partial(run, best), device)
+    over_exact = _race(partial(Decision().run, problem), partial(run, best), device)
     if over_exact.high < 1:
         best["faster"] = "exact"
     elif over_exact.low > _SMALLEST_GAIN_OVER_EXACT:

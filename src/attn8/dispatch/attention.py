@@ -1,5 +1,6 @@
 """attn8.attention."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,14 +8,17 @@ import torch
 
 from attn8.backends.protocol import Tensors
 from attn8.dispatch import op
-from attn8.dispatch.record import ModuleName, call_of, is_recording, note
-from attn8.dispatch.select import refusal, training_reason
+from attn8.dispatch.caller import Caller
+from attn8.dispatch.decide import decide, refusal, tracing_reason, training_reason
+from attn8.dispatch.record import note_decision
 from attn8.dispatch.shortcut import short_call
 from attn8.numerics.exact import exact
+from attn8.spec.checks import check_method
 from attn8.spec.describe import Input, Shape, describe
-from attn8.spec.options import PRECISIONS, check_method
-from attn8.spec.problem import Problem
+from attn8.spec.problem import Problem, saturated
+from attn8.spec.recipe import PRECISIONS
 from attn8.spec.rope import Rope
+from attn8.torch_private import run_while_tracing
 
 
 def attention(
@@ -57,7 +61,9 @@ def attention(
     """
     plain = all(x is None for x in (window, softcap, sinks, rope, out_dtype, backend))
     if plain and return_lse is False and causal_align == "top_left" and precision in PRECISIONS:
-        out = short_call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        out = short_call(
+            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision
+        )
         if out is not None:
             return out
     problem, leading = describe(
@@ -69,19 +75,25 @@ def attention(
     return shaped(solve(problem, backend), leading, return_lse)
 
 
-def solve(problem: Problem, backend: str | None, module: ModuleName | None = None) -> Tensors:
+def solve(problem: Problem, backend: str | None, caller: Caller | None = None) -> Tensors:
     check_method(problem.precision, backend)
-    reason = training_reason(problem)
-    if reason is None:
-        return op.run(problem, backend, module)
-    if problem.precision == "exact":
-        reason = None
-    elif backend is not None:
-        raise refusal(backend, reason)
+    if tracing := tracing_reason():
+        if problem.precision != "exact":
+            _warn_of_exact_graph(tracing)
+    elif (training := training_reason(problem)) is None:
+        return op.run(problem, backend, caller)
+    elif not torch.compiler.is_compiling():
+        note_decision(decide(problem, backend), problem, caller)
+    elif backend is not None and problem.precision != "exact":
+        raise refusal(backend, training)
     out, lse = exact(problem)
-    if not torch.compiler.is_compiling() and is_recording():
-        note(call_of(problem, None if module is None else module.text, "torch", None, reason))
-    return out.to(problem.out_dtype), out.new_empty(0) if lse is None else lse.float()
+    out = saturated(out, problem.out_dtype).to(problem.out_dtype)
+    return out, out.new_empty(0) if lse is None else lse.float()
+
+
+@run_while_tracing
+def _warn_of_exact_graph(reason: str) -> None:
+    warnings.warn(f"attn8 leaves exact attention in this graph: {reason}", stacklevel=2)
 
 
 def shaped(result: Tensors, leading: Shape, return_lse: bool) -> Any:

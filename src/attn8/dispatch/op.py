@@ -5,83 +5,71 @@ from typing import Any
 import torch
 
 from attn8.backends.protocol import Tensors
-from attn8.dispatch.record import ModuleName, is_recording, note
-from attn8.dispatch.select import choose
-from attn8.spec.problem import Operand, Problem
+from attn8.dispatch.caller import Caller
+from attn8.dispatch.decide import UNREMARKABLE, decide
+from attn8.dispatch.record import note_decision
+from attn8.spec.problem import OPTIONS, Operand, Problem
+from attn8.torch_private import is_traced
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_OPTIONS = tuple(each for each in OPTIONS if each.schema is not None)
+
+# The options have defaults, so that a program saved before one was added still loads.
 _library = torch.library.Library("attn8", "DEF")
 _library.define(
     "attention(Tensor query, Tensor key, Tensor value, "
     "Tensor? query_descale, Tensor? key_descale, Tensor? value_descale, "
     "SymInt[] blocks, SymInt[] zero_points, str? backend, Tensor? module, "
-    "ScalarType out_dtype, str precision, float? scale, Tensor? mask, "
-    "SymInt? left, SymInt? right, bool bottom_right, float? softcap, Tensor? sinks, "
-    "Tensor? cos, Tensor? sin, bool interleaved, Tensor? query_offsets, Tensor? key_offsets, "
-    "bool return_lse) -> (Tensor, Tensor)",
+    "ScalarType out_dtype, str precision, float? scale, "
+    + ", ".join(f"{each.schema} {each.name}={each.default}" for each in _OPTIONS)
+    + ") -> (Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
 
 
-def is_traced() -> bool:
-    """Whether something other than a kernel is to receive torch's operators."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-    )
-
-
-def run(problem: Problem, backend: str | None, module: ModuleName | None) -> Tensors:
+def is_needed(problem: Problem) -> bool:
+    """Eager calls on plain tensors skip the operator."""
     tensors = [problem.mask, *(operand.data for operand in problem.operands)]
-    if is_traced() or any(x is not None and type(x) is not torch.Tensor for x in tensors):
-        # A CPU tensor among a GPU graph's inputs would keep it from being captured.
-        encoded = module.encoded if module is not None and problem.device.type == "cpu" else None
-        return _through_op(problem, backend, encoded)
-    return _run_chosen(problem, backend, None if module is None else module.text)
+    return is_traced() or any(x is not None and type(x) not in _PLAIN for x in tensors)
 
 
-def _through_op(problem: Problem, backend: str | None, module: torch.Tensor | None) -> Tensors:
+def run(problem: Problem, backend: str | None, caller: Caller | None) -> Tensors:
+    if not is_needed(problem):
+        return _decide_and_run(problem, backend, caller)
+    if caller is not None:
+        caller.note_traced_call()
+    # A CPU tensor among a GPU graph's inputs would keep it from being captured.
+    tag = caller.tag if caller is not None and problem.device.type == "cpu" else None
     query, key, value = problem.operands
     return torch.ops.attn8.attention.default(  # type: ignore[no-any-return]
         query.data, key.data, value.data,
         query.descale, key.descale, value.descale,
         [query.block, key.block, value.block],
         [query.zero_point, key.zero_point, value.zero_point],
-        backend, module,
-        problem.out_dtype, problem.precision, problem.given_scale, problem.mask,
-        problem.left, problem.right, problem.bottom_right, problem.softcap, problem.sinks,
-        problem.cos, problem.sin, problem.interleaved, problem.query_offsets, problem.key_offsets,
-        problem.return_lse,
+        backend, tag, problem.out_dtype, problem.precision, problem.given_scale,
+        *[getattr(problem, each.name) for each in _OPTIONS],
     )  # fmt: skip
 
 
 def _unpack(arguments: tuple[Any, ...]) -> tuple[Problem, str | None, torch.Tensor | None]:
-    data, descales, (blocks, zero_points, backend, module) = (
-        arguments[:3],
-        arguments[3:6],
-        arguments[6:10],
-    )
-    query, key, value = map(Operand, data, descales, blocks, zero_points)
-    # From out_dtype on, the schema lists the fields of a Problem in their order.
-    return Problem(query, key, value, *arguments[10:]), backend, module
+    blocks, zero_points, backend, tag, out_dtype, precision, scale, *settings = arguments[6:]
+    query, key, value = map(Operand, arguments[:3], arguments[3:6], blocks, zero_points)
+    # torch leaves out the last arguments if they are at their defaults.
+    options = {each.name: setting for each, setting in zip(_OPTIONS, settings, strict=False)}
+    return Problem(query, key, value, out_dtype, precision, scale, **options), backend, tag
 
 
 def _attention(*arguments: Any) -> Tensors:
-    problem, backend, module = _unpack(arguments)
-    name = (
-        bytes(module.tolist()).rstrip(b"\0").decode()
-        if module is not None and is_recording()
-        else None
-    )
-    return _run_chosen(problem, backend, name)
+    problem, backend, tag = _unpack(arguments)
+    return _decide_and_run(problem, backend, None if tag is None else Caller.of(tag))
 
 
-def _run_chosen(problem: Problem, backend: str | None, module: str | None) -> Tensors:
-    choice = choose(problem, backend)
-    result = choice.run(problem)
-    if is_recording():
-        note(choice.describe(problem, module))
+def _decide_and_run(problem: Problem, backend: str | None, caller: Caller | None) -> Tensors:
+    decision = decide(problem, backend)
+    if caller is not None and decision.reason not in UNREMARKABLE:
+        caller.warn(decision.reason or "")
+    result = decision.run(problem)
+    note_decision(decision, problem, caller)
     return result
 
 

@@ -4,14 +4,13 @@ import inspect
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from attn8.backends.protocol import Packed, packed_result
 from attn8.dispatch.attention import attention, shaped
-from attn8.dispatch.record import Call, note
-from attn8.dispatch.select import choose, training_reason
+from attn8.dispatch.decide import decide, training_reason
+from attn8.dispatch.record import Call, call_of, note
+from attn8.spec.checks import check_method
 from attn8.spec.describe import Input, Shape, describe
-from attn8.spec.options import check_method
+from attn8.spec.problem import compact
 
 _SIGNATURE = inspect.signature(attention)
 
@@ -44,18 +43,13 @@ def prepare(query: Input, key: Input, value: Input, *args: Any, **kwargs: Any) -
     if reason := training_reason(problem):
         raise ValueError(f"prepare is for inference, but {reason}; call attn8.attention instead")
 
-    choice = choose(problem, backend)
-    if choice.backend is None or problem.empty:
-        packed = packed_result(choice.run(problem))
+    decision = decide(problem, backend)
+    if decision.backend is None or problem.empty:
+        packed = packed_result(decision.run(problem))
     else:
-        snapshot = replace(problem, mask=_copy(problem.mask), sinks=_copy(problem.sinks))
-        packed = choice.backend.pack(snapshot)
-    return Prepared(packed, choice.describe(problem, None), leading, problem.return_lse)
-
-
-def _copy(x: torch.Tensor | None) -> torch.Tensor | None:
-    """A copy that stays as small as the original if that was expanded."""
-    if x is None:
-        return None
-    distinct = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in x.stride())
-    return x.detach()[distinct].clone().expand(x.shape)
+        copies: dict[str, Any] = {
+            name: compact(x.detach()).clone().expand(x.shape)
+            for name, x in problem.option_tensors.items()
+        }
+        packed = decision.backend.pack(replace(decision.settled(problem), **copies))
+    return Prepared(packed, call_of(decision, problem, None), leading, problem.return_lse)

@@ -1,14 +1,18 @@
 """A log of where each call ran."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 
-import torch
-
+from attn8.dispatch.caller import Caller
+from attn8.dispatch.decide import Decision
 from attn8.spec.problem import Problem
+
+BY_CHOICE = "exact by choice"
+
+ModuleName = Caller  # As the first release's pickles call it.
 
 
 @dataclass(frozen=True)
@@ -23,22 +27,6 @@ class Call:
     key_shape: tuple[int, ...]
     value_shape: tuple[int, ...]
     module: str | None
-
-
-class ModuleName:
-    """The module that makes a call.
-
-    A compiled graph takes the name as a tensor: a string would have each of a model's repeated
-    blocks compiled anew.
-    """
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-        padded = text.encode().ljust(256, b"\0")  # One shape for all, or that would be guarded.
-        self.encoded = torch.tensor(list(padded), dtype=torch.uint8, device="cpu")
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return ModuleName, (self.text,)
 
 
 class Calls(list[Call]):
@@ -78,18 +66,29 @@ def record() -> Iterator[Calls]:
         _recorders.open = tuple(other for other in _recorders.open if other is not calls)
 
 
-def is_recording() -> bool:
-    return bool(_recorders.open)
-
-
 def note(call: Call) -> None:
     for calls in _recorders.open:
         calls.append(call)
 
 
-def call_of(
-    problem: Problem, module: str | None, backend: str, kernel: str | None, fallback: str | None
-) -> Call:
+def note_exact(reason: str | None, shapes: Iterable[Sequence[int]], caller: Caller | None) -> None:
+    """Counts and records a call that ran exactly. The shapes are read only for a record."""
+    if caller is not None:
+        caller.count(reason or BY_CHOICE)
+    if _recorders.open:
+        query, key, value = map(tuple, shapes)
+        note(Call("torch", "exact", reason, None, query, key, value, caller and caller.name))
+
+
+def note_decision(decision: Decision, problem: Problem, caller: Caller | None) -> None:
+    if caller is not None:
+        caller.count(None if decision.backend else decision.reason or BY_CHOICE)
+    if _recorders.open:
+        note(call_of(decision, problem, caller and caller.name))
+
+
+def call_of(decision: Decision, problem: Problem, module: str | None) -> Call:
     query, key, value = (tuple(operand.data.shape) for operand in problem.operands)
-    precision = "exact" if backend == "torch" else problem.precision
-    return Call(backend, precision, fallback, kernel, query, key, value, module)
+    backend = decision.backend
+    name, kernel = (backend.name, backend.kernel(problem.device)) if backend else ("torch", None)
+    return Call(name, decision.precision, decision.reason, kernel, query, key, value, module)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from attn8.dispatch.op import is_traced
-from attn8.dispatch.record import is_recording
+from attn8.dispatch.decide import TOO_FEW_QUERIES, has_too_few_queries
+from attn8.dispatch.record import note_exact
 from attn8.numerics.sdpa import nan_may_be_misplaced, sdpa
-from attn8.spec.problem import FEWEST_QUERIES
+from attn8.torch_private import is_traced
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -25,13 +25,18 @@ def short_call(
     is_causal: Any,
     scale: Any,
     enable_gqa: Any,
+    precision: str,
 ) -> torch.Tensor | None:
     if is_traced() or not type(query) is type(key) is type(value) is torch.Tensor:
         return None
     if query.is_nested or key.is_nested or value.is_nested or not query.is_cpu:
         return None
     shape, key_shape = query.shape, key.shape
-    if not (len(shape) == len(key_shape) == 4 and 0 < shape[2] < FEWEST_QUERIES):
+    if not (
+        len(shape) == len(key_shape) == 4
+        and shape[2]
+        and has_too_few_queries(shape[2], precision, None)
+    ):
         return None
     if not (
         key_shape == value.shape
@@ -50,11 +55,14 @@ def short_call(
         and query.layout == key.layout == value.layout == torch.strided
         and key.is_cpu
         and value.is_cpu
-        and not (is_recording() or torch.is_autocast_enabled("cpu"))
+        and not torch.is_autocast_enabled("cpu")
     ):
         return None
     out = sdpa(query, key, value, mask, 0.0, is_causal, scale)
-    return None if nan_may_be_misplaced(query, key, out, is_causal or mask is not None) else out
+    if nan_may_be_misplaced(query, key, out, is_causal or mask is not None):
+        return None
+    note_exact(TOO_FEW_QUERIES, (shape, key_shape, key_shape), None)
+    return out
 
 
 def _is_plain_mask(mask: Any, query: torch.Tensor, keys: int) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from attn8.dispatch.attention import solve
+from attn8.spec.checks import UNBOUNDED, check_tensor
 from attn8.spec.describe import NAMES, Input, check_device, describe
-from attn8.spec.options import UNBOUNDED, check_tensor
 from attn8.spec.problem import PER_PACKED_TOKEN, Operand
 from attn8.spec.quantized import Quantized, per_token
 
@@ -92,6 +92,8 @@ def _set_descale(name: str, x: Quantized, operand: Operand, sequences: int) -> N
         descale, operand.block = x.descale.expand(sequences, heads, 1), UNBOUNDED
     elif x.block is None and given == (sequences, heads):
         descale, operand.block = x.descale[..., None], UNBOUNDED
+    elif x.block is None and given == (tokens,):
+        descale, operand.block = x.descale.expand(1, heads, tokens), PER_PACKED_TOKEN
     elif x.block is not None and len(given) == 3 and given[:2] == (sequences, heads):
         descale, operand.block = x.descale, x.block
     elif x.block is not None and given == (tokens, (heads + x.block - 1) // x.block):

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from attn8.dispatch.select import training_reason
+from attn8.dispatch.decide import training_reason
 from attn8.distributed.ring import ring
 from attn8.distributed.shards import Ranks, put_on_wire
 from attn8.distributed.ulysses import ulysses
+from attn8.spec.checks import check_choice, check_method, check_tensor, finite_number
 from attn8.spec.describe import describe
-from attn8.spec.options import check_choice, check_method, check_tensor, finite_number
 
 _METHODS = {"ring": ring, "ulysses": ulysses}
 _STATEMENT_BYTES = 1024

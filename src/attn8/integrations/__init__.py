@@ -1,1 +1,1 @@
-"""attn8 inside other people's models and programs."""
+"""The public way into transformers, and the paths that stored objects name."""

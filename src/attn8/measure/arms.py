@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from attn8.dispatch.record import Call
-from attn8.integrations.apply import apply, named_modules, remove
-from attn8.integrations.intercept import Site, this_thread
-from attn8.integrations.wrap import site_of, unwrap, wrap
+from attn8.dispatch.caller import Caller, Notices
+from attn8.dispatch.record import BY_CHOICE, Call
+from attn8.hosts.apply import apply, remove
+from attn8.hosts.cover import cover
+from attn8.intercept.site import Site, this_thread
 from attn8.measure.peers import ANYWHERE, ON_GPUS, Attention, Inputs, UnavailableError
 from attn8.measure.runtimes import RUNTIMES
 
@@ -54,6 +55,9 @@ class _PeerSite(Site):
 
     attention: Any = None
 
+    def passes(self, query: Any, key: Any, value: Any) -> bool:
+        return False
+
     def attend(
         self,
         query: Any,
@@ -68,9 +72,8 @@ class _PeerSite(Site):
     ) -> Any:
         if options or dropout_p or query.ndim != 4:
             raise UnavailableError("the model's attention has options that this arm lacks")
-        if not torch.compiler.is_compiling() and this_thread.tally is not None:
-            this_thread.tally.calls += 1
-            this_thread.tally.all_short = False
+        if not torch.compiler.is_compiling():
+            this_thread.calls += 1
         return self.attention(Inputs(query, key, value, attn_mask, is_causal, scale))
 
 
@@ -81,11 +84,9 @@ def model_arm(model: Any, name: str, device: torch.device, **own_options: Any) -
         if name in OWN:
             apply(model, precision=name, **own_options)
         elif name != "sdpa":
-            attention = peer(name, device)
-            for _, module in named_modules(apply(model)):
-                if site_of(module) is not None:
-                    unwrap(module)
-                    wrap(module, _PeerSite(attention=attention), False)
+            caller = Caller(None, Notices(f"the arm {name}", met_attention=True))
+            site = _PeerSite(caller=caller, attention=peer(name, device))
+            cover(model, lambda _: site)
         yield
     finally:
         remove(model)
@@ -93,9 +94,7 @@ def model_arm(model: Any, name: str, device: torch.device, **own_options: Any) -
 
 def coverage(calls: list[Call]) -> dict[str, Any]:
     """How many calls really ran in low precision, and why the others did not."""
-    reasons = Counter(
-        call.fallback or "exact by choice" for call in calls if call.backend == "torch"
-    )
+    reasons = Counter(call.fallback or BY_CHOICE for call in calls if call.backend == "torch")
     return {
         "calls": len(calls),
         "low_precision": len(calls) - reasons.total(),

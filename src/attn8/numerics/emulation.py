@@ -5,15 +5,14 @@ from collections.abc import Callable
 
 import torch
 
-from attn8.numerics.exact import Result, by_sequence, mask_of, query_chunks, written_out
+from attn8.numerics.blocks import blocks, mask_of
+from attn8.numerics.exact import Result, by_sequence, written_out
 from attn8.numerics.inputs import float_inputs
 from attn8.spec.problem import Problem
+from attn8.spec.recipe import FINEST, PADDING_BIAS, RECIPES, Recipe
 
 TILE = 64
 LARGEST_E4M3 = 448.0
-PADDING_BIAS = -1000.0
-# The most RMS noise on any score before a finer format takes over.
-NOISE_LIMITS = {"auto": 0.05, "int8": torch.inf, "int16": 0.005}
 
 Rounder = Callable[[torch.Tensor, int], torch.Tensor]
 
@@ -23,7 +22,7 @@ def emulate(problem: Problem) -> Result:
         return by_sequence(problem, emulate)
     query, key, value = float_inputs(problem, torch.float64)
     if problem.empty:
-        return written_out(problem, query, key, lambda weights: weights @ value)
+        return written_out(problem, query, key, lambda weights, keys: weights @ value[:, :, keys])
     finite = value.isfinite().all(-1, keepdim=True)
     key, value = key.where(finite, torch.nan), value.where(finite, 0.0)
     seen = _seen_keys(problem)
@@ -39,11 +38,17 @@ def emulate(problem: Problem) -> Result:
     codes = round_values(tiles, -2).flatten(2, 3)
     centre_of_each_key = centre.expand_as(value)
 
-    def weigh_values(weights: torch.Tensor) -> torch.Tensor:
+    def weigh_values(weights: torch.Tensor, keys: slice) -> torch.Tensor:
+        weights = torch.nn.functional.pad(weights, (keys.start, problem.keys - keys.stop))
         sized = torch.nn.functional.pad(weights * size.mT, (0, padding)).unflatten(-1, (-1, TILE))
         return round_weights(sized, -1).flatten(-2) @ codes + weights @ centre_of_each_key
 
     return written_out(problem, query, key, weigh_values)
+
+
+def _recipe(problem: Problem) -> Recipe:
+    usual = RECIPES[problem.precision]
+    return FINEST if problem.queries * problem.head_sizes[1] < usual.fewest_outputs else usual
 
 
 def to_int(x: torch.Tensor, axis: int, top: int) -> torch.Tensor:
@@ -57,9 +62,9 @@ def to_e4m3(x: torch.Tensor, axis: int) -> torch.Tensor:
 
 
 def _value_rounders(problem: Problem) -> tuple[Rounder, Rounder]:
-    if problem.precision == "fp8":
+    if _recipe(problem).values == "fp8":
         return to_e4m3 if problem.value.descale is None else lambda x, _: x, to_e4m3
-    if problem.precision == "int16":
+    if _recipe(problem).values == "int16":
         return functools.partial(to_int, top=4095), functools.partial(to_int, top=8191)
     return functools.partial(to_int, top=127), _to_bytes_without_drift
 
@@ -78,12 +83,12 @@ def _seen_keys(problem: Problem) -> torch.Tensor:
     """[batch, key heads, keys, 1]: whether some query sees the key as more than padding."""
     batch, heads = problem.query.data.shape[:2]
     seen = torch.zeros(batch, heads, problem.keys, dtype=torch.bool, device=problem.device)
-    for rows in query_chunks(problem):
-        mask = mask_of(problem, rows)
+    for rows, keys in blocks(problem):
+        mask = mask_of(problem, rows, keys)
         if mask is None:
             seen[:] = True
         else:
-            seen |= (mask if mask.dtype == torch.bool else mask > PADDING_BIAS).any(2)
+            seen[..., keys] |= (mask if mask.dtype == torch.bool else mask > PADDING_BIAS).any(2)
     return torch.unflatten(seen, 1, (-1, problem.group)).any(2)[..., None]
 
 
@@ -152,7 +157,8 @@ def _round_scores(
 def _round_pair(
     problem: Problem, query: torch.Tensor, key: torch.Tensor, seen: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    if problem.precision == "fp8":
+    recipe = _recipe(problem)
+    if recipe.scores == "fp8":
         return (
             to_e4m3(query, -1) if problem.query.descale is None else query,
             to_e4m3(key, -1) if problem.key.descale is None else key,
@@ -166,8 +172,8 @@ def _round_pair(
         worst(query, torch.inf) * worst(visible, 2), worst(visible, torch.inf) * worst(query, 2)
     )
     rounded_query, rounded_key = query, key
-    for top in (32767,) if problem.precision == "int16" else (32767, 127):
-        resolves = noise_per_step / top / 12**0.5 <= NOISE_LIMITS[problem.precision]
+    for top in (32767,) if recipe.scores == "int16" else (32767, 127):
+        resolves = noise_per_step / top / 12**0.5 <= recipe.noise_limit
         rounded_query = to_int(query, -1, top).where(resolves, rounded_query)
         rounded_key = to_int(key, -1, top).where(resolves, rounded_key)
     return rounded_query, rounded_key

@@ -4,17 +4,24 @@ from collections.abc import Callable
 
 import torch
 
+from attn8.numerics.blocks import by_block, mask_of
 from attn8.numerics.inputs import float_inputs, sequences
-from attn8.numerics.sdpa import nan_may_be_misplaced, sdpa
-from attn8.spec.problem import Problem
+from attn8.numerics.sdpa import for_flash, nan_may_be_misplaced, sdpa
+from attn8.spec.options import why_not_honoured
+from attn8.spec.problem import Problem, compact
 
 Result = tuple[torch.Tensor, torch.Tensor | None]
 
-_SCORES_PER_CHUNK = 2**22
+_HONOURED = frozenset(
+    {"mask", "left", "right", "bottom_right", "softcap", "sinks", "return_lse", "dropout_p"}
+    | {"cos", "sin", "interleaved", "query_offsets", "key_offsets"}
+)
 
 
 def exact(problem: Problem, *, may_read_values: bool = False) -> Result:
     """Differentiable and traceable, unless it may read values to get NaN right on the CPU."""
+    if reason := why_not_honoured(problem.options, _HONOURED):
+        raise NotImplementedError(f"attn8's exact attention cannot run this call: {reason}")
     if problem.query_offsets is not None:
         return by_sequence(problem, lambda part: exact(part, may_read_values=may_read_values))
     if problem.device.type != "meta" and torch.is_autocast_enabled(problem.device.type):
@@ -22,18 +29,21 @@ def exact(problem: Problem, *, may_read_values: bool = False) -> Result:
             return exact(problem, may_read_values=may_read_values)
 
     dtype = _working_dtype(problem)
-    if sdpa_can_run(problem):
+    if problem.fits_sdpa:
         query, key, value = float_inputs(problem, dtype)
-        out = _through_sdpa(problem, query, key, value)
-        if not (may_read_values and nan_may_be_misplaced(query, key, out, hides_keys(problem))):
+        out = _through_sdpa(problem, *for_flash(query, key, value))
+        if out.shape[3] != value.shape[3]:
+            out = out[..., : value.shape[3]]
+        if not (may_read_values and nan_may_be_misplaced(query, key, out, problem.hides_keys)):
             return out, None
     query, key, value = float_inputs(problem, torch.promote_types(dtype, torch.float32))
-    if not hides_keys(problem):
-        return written_out(problem, query * problem.scale, key, lambda weights: weights @ value)
-    # A weight of zero would not hide a value that is not finite, so its key carries the NaN.
-    finite = value.isfinite().all(-1, keepdim=True)
-    key, value = key.where(finite, torch.nan), value.where(finite, 0.0)
-    return written_out(problem, query * problem.scale, key, lambda weights: weights @ value)
+    if problem.hides_keys:
+        # A weight of zero would not hide a value that is not finite, so its key carries the NaN.
+        finite = value.isfinite().all(-1, keepdim=True)
+        key, value = key.where(finite, torch.nan), value.where(finite, 0.0)
+    return written_out(
+        problem, query * problem.scale, key, lambda weights, keys: weights @ value[:, :, keys]
+    )
 
 
 def by_sequence(problem: Problem, run: Callable[[Problem], Result]) -> Result:
@@ -44,14 +54,6 @@ def by_sequence(problem: Problem, run: Callable[[Problem], Result]) -> Result:
     return torch.cat([out for out, _ in results], 2), torch.cat(
         lses, 2
     ) if problem.return_lse else None
-
-
-def sdpa_can_run(problem: Problem) -> bool:
-    return problem.softcap is None and problem.sinks is None and not problem.return_lse
-
-
-def hides_keys(problem: Problem) -> bool:
-    return not (problem.mask is None and problem.left is None and problem.right is None)
 
 
 def _working_dtype(problem: Problem) -> torch.dtype:
@@ -65,82 +67,59 @@ def _working_dtype(problem: Problem) -> torch.dtype:
 def _through_sdpa(
     problem: Problem, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
 ) -> torch.Tensor:
-    scale = problem.given_scale
+    scale = problem.given_scale if query.shape[3] == problem.head_sizes[0] else problem.scale
     if scale is not None and scale < 1e-30:
         # SDPA scales after it hides future keys, and so gives NaN for these.
         query, scale = (-query, -scale) if scale < -1e-30 else (query * scale, 1.0)
 
-    def attend(rows: torch.Tensor, mask: torch.Tensor | None, causal: bool = False) -> torch.Tensor:
-        if mask is not None and mask.dtype not in (torch.bool, rows.dtype):
-            mask = mask.to(torch.promote_types(rows.dtype, torch.float32))
-        return sdpa(rows, key, value, mask, problem.dropout_p, causal, scale)
+    def attend(rows: slice, keys: slice, mask: torch.Tensor | None, causal: bool) -> torch.Tensor:
+        if mask is not None and mask.dtype not in (torch.bool, query.dtype):
+            mask = mask.to(torch.promote_types(query.dtype, torch.float32))
+        operands = query[:, :, rows], key[:, :, keys], value[:, :, keys]
+        return sdpa(*operands, mask, problem.dropout_p, causal, scale)
 
+    whole, mask = slice(None), problem.mask
     if problem.left is None:
         if problem.right is None or problem.diagonal + problem.right >= problem.keys - 1:
-            return attend(query, problem.mask)
-        if problem.mask is None and problem.diagonal + problem.right == 0:
-            return attend(query, None, causal=True)
-    parts = [attend(query[:, :, rows], mask_of(problem, rows)) for rows in query_chunks(problem)]
-    return torch.cat(parts, 2) if len(parts) > 1 else parts[0]
-
-
-def query_chunks(problem: Problem) -> list[slice]:
-    """Ranges of queries whose scores are small enough to hold."""
-    if torch.compiler.is_compiling():
-        return [slice(0, problem.queries)]
-    batch, heads, queries, _ = problem.query.data.shape
-    rows = max(32, _SCORES_PER_CHUNK // max(1, batch * heads * problem.keys))
-    return [slice(first, min(queries, first + rows)) for first in range(0, max(1, queries), rows)]
-
-
-def mask_of(problem: Problem, rows: slice) -> torch.Tensor | None:
-    """The caller's mask for some queries, with causality and window folded in."""
-    mask = problem.mask
-    if mask is not None and mask.shape[2] != 1:
-        mask = mask[:, :, rows]
-    if problem.left is None and problem.right is None:
-        return mask
-    own_key = torch.arange(rows.start, rows.stop, device=problem.device)[:, None] + problem.diagonal
-    keys = torch.arange(problem.keys, device=problem.device)
-    band = torch.ones((), dtype=torch.bool, device=problem.device)
-    if problem.left is not None:
-        band = band & (keys >= own_key - problem.left)
-    if problem.right is not None:
-        band = band & (keys <= own_key + problem.right)
-    if mask is None:
-        return band[None, None]
-    return mask & band if mask.dtype == torch.bool else mask.where(band, -torch.inf)
+            if mask is not None and not mask.requires_grad:
+                mask = compact(mask)  # SDPA converts a boolean one, at its full size.
+            return attend(whole, whole, mask, False)
+        if mask is None and problem.diagonal + problem.right == 0:
+            return attend(whole, whole, None, True)
+    return by_block(
+        problem, lambda rows, keys: (attend(rows, keys, mask_of(problem, rows, keys), False),)
+    )[0]
 
 
 def written_out(
     problem: Problem,
     scaled_query: torch.Tensor,
     key: torch.Tensor,
-    weigh_values: Callable[[torch.Tensor], torch.Tensor],
+    weigh_values: Callable[[torch.Tensor, slice], torch.Tensor],
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Attention step by step. `weigh_values` gets weights [batch, key heads, rows, keys]."""
+    """Attention step by step. `weigh_values` gets weights [batch, key heads, rows, these keys]."""
     batch, heads, _, width = scaled_query.shape
-    key_heads, keys = key.shape[1:3]
-    outs, lses = [], []
-    for rows in query_chunks(problem):
-        count = rows.stop - rows.start
-        grouped = (batch, key_heads, problem.group * count)
-        scores = scaled_query[:, :, rows].reshape(*grouped, width) @ key.mT
-        weights, lse = _softmax(problem, scores.view(batch, heads, count, keys), rows)
+
+    def attend(rows: slice, keys: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        count, span = rows.stop - rows.start, keys.stop - keys.start
+        grouped = (batch, key.shape[1], problem.group * count)
+        scores = scaled_query[:, :, rows].reshape(*grouped, width) @ key[:, :, keys].mT
+        mask = mask_of(problem, rows, keys)
+        weights, lse = _softmax(problem, scores.view(batch, heads, count, span), mask)
         if problem.dropout_p > 0:
             weights = torch.nn.functional.dropout(weights, problem.dropout_p)
-        out = weigh_values(weights.reshape(*grouped, keys))
-        outs.append(out.reshape(batch, heads, count, out.shape[-1]))
-        lses.append(lse)
-    return torch.cat(outs, 2), torch.cat(lses, 2)
+        out = weigh_values(weights.reshape(*grouped, span), keys)
+        return out.reshape(batch, heads, count, out.shape[-1]), lse
+
+    out, lse = by_block(problem, attend)
+    return out, lse
 
 
 def _softmax(
-    problem: Problem, scores: torch.Tensor, rows: slice
+    problem: Problem, scores: torch.Tensor, mask: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if problem.softcap is not None:
         scores = problem.softcap * torch.tanh(scores / problem.softcap)
-    mask = mask_of(problem, rows)
     if mask is not None and mask.dtype == torch.bool:
         scores = scores.where(mask, -torch.inf)
     elif mask is not None:

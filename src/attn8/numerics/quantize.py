@@ -2,7 +2,7 @@
 
 import torch
 
-from attn8.spec.options import FLOAT_DTYPES, check_tensor
+from attn8.spec.checks import FLOAT_DTYPES, check_tensor
 from attn8.spec.quantized import Quantized, check_encoding, per_token
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
+from torch.nn.functional import pad
 
 # torch's CPU kernel turns a row of NaN scores into zeros if its keys do not fill a vector.
 _WIDEST_VECTOR = 16
@@ -34,6 +35,20 @@ def sdpa(
     else:
         out = _aten_sdpa(query, key, value, mask, dropout_p, causal, scale=scale, enable_gqa=True)
     return out
+
+
+def for_flash(*operands: torch.Tensor) -> list[torch.Tensor]:
+    """Q, K and V with dense channels, padded to one width.
+
+    On any others torch's CPU kernel gives way to code that holds all the scores.
+    """
+    width = max(x.shape[3] for x in operands)
+    if not operands[0].is_cpu or 0 in (x.shape[3] for x in operands):
+        return list(operands)
+    padded = (x if x.shape[3] == width else pad(x, (0, width - x.shape[3])) for x in operands)
+    return [
+        x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format) for x in padded
+    ]
 
 
 def nan_may_be_misplaced(

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageOps
 from torch.overrides import TorchFunctionMode
 
 from attn8.dispatch.record import Calls, record
-from attn8.integrations.intercept import enabled
+from attn8.intercept.mode import enabled
 from attn8.measure.hub import load_pretrained, quieten_transformers
 from attn8.measure.timing import alternate
 from attn8.quality.media import as_pixels, as_png, open_image

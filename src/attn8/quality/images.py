@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from attn8.integrations.apply import denoisers
+from attn8.hosts.cover import denoisers
 from attn8.measure.arms import DTYPES
 from attn8.measure.hub import load_pretrained, quieten_transformers
 from attn8.quality.image_metrics import as_image, load_metrics
@@ -102,7 +102,7 @@ def _load_pipeline(settings: Settings, generation: Generation) -> Any:
 
 def _fuse_attn8_calls_only(graph: Any, example_inputs: Any) -> Any:
     """The backend "attn8" would also take over the baseline's SDPA."""
-    from attn8.integrations.compiler import rewrite
+    from attn8.graph.compiler import rewrite
 
     rewrite(graph, take_over_sdpa=False)
     return torch._dynamo.lookup_backend("inductor")(graph, example_inputs)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from attn8.integrations.calibrate import calibrate, measure_layers
+from attn8.hosts.calibrate import calibrate, measure_layers
 from attn8.measure.hub import load_pretrained
 from attn8.measure.results import Result, open_result, save_result
 from attn8.quality.demo import load_photograph

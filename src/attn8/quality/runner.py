@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from attn8.dispatch.record import record
-from attn8.integrations.plan import Plan
 from attn8.measure import arms
 from attn8.measure.peers import UnavailableError
 from attn8.measure.results import Result, open_result, save_result
 from attn8.measure.timing import time_call
+from attn8.plans.plan import Plan
 
 IN_BFLOAT16 = "baseline in bfloat16"
 

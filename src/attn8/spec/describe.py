@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from attn8.spec import options
-from attn8.spec.problem import Operand, Problem
+from attn8.spec import checks
+from attn8.spec.problem import Operand, Problem, compact
 from attn8.spec.quantized import Quantized
 from attn8.spec.rope import Rope
 
@@ -36,11 +36,11 @@ def describe(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Problem, Shape]:
     """The problem, and the axes that the caller's output has before [queries, channels]."""
-    options.check_choice("causal_align", causal_align, options.ALIGNMENTS)
-    options.check_flag("is_causal", is_causal)
-    options.check_flag("enable_gqa", enable_gqa)
-    options.check_flag("return_lse", return_lse)
-    left, right = options.reach(window, is_causal)
+    checks.check_choice("causal_align", causal_align, checks.ALIGNMENTS)
+    checks.check_flag("is_causal", is_causal)
+    checks.check_flag("enable_gqa", enable_gqa)
+    checks.check_flag("return_lse", return_lse)
+    left, right = checks.reach(window, is_causal)
 
     operands = [_operand(name, x) for name, x in zip(NAMES, (query, key, value), strict=True)]
     dtype = _common_dtype(operands, out_dtype)
@@ -52,13 +52,13 @@ def describe(
         _reshape(operands[2], batch, key_heads),
         dtype,
         precision,
-        given_scale=None if scale is None else options.finite_number("scale", scale),
+        given_scale=None if scale is None else checks.finite_number("scale", scale),
         left=left,
         right=right,
         bottom_right=causal_align == "bottom_right",
-        softcap=options.checked_softcap(softcap),
+        softcap=checks.checked_softcap(softcap),
         return_lse=return_lse,
-        dropout_p=options.checked_dropout(dropout_p),
+        dropout_p=checks.checked_dropout(dropout_p),
     )
     if attn_mask is not None:
         problem.mask = _mask(attn_mask, leading, problem)
@@ -71,9 +71,9 @@ def describe(
 
 def _operand(name: str, x: Input) -> Operand:
     if isinstance(x, Quantized):
-        return Operand(x.data, x._block_descale(), x.block or options.UNBOUNDED, x.zero_point)
-    options.check_tensor(name, x)
-    if x.dtype not in options.FLOAT_DTYPES:
+        return Operand(x.data, x._block_descale(), x.block or checks.UNBOUNDED, x.zero_point)
+    checks.check_tensor(name, x)
+    if x.dtype not in checks.FLOAT_DTYPES:
         raise TypeError(
             f"{name} is {x.dtype}; pass float32, bfloat16 or float16, "
             "or wrap 8-bit data with its scales in attn8.Quantized"
@@ -97,7 +97,7 @@ def _common_dtype(operands: list[Operand], out_dtype: torch.dtype | None) -> tor
         raise TypeError(f"{found}; convert them to one dtype")
     if out_dtype is None:
         return query.dtype if operands[0].descale is None else torch.bfloat16
-    if out_dtype not in options.FLOAT_DTYPES:
+    if out_dtype not in checks.FLOAT_DTYPES:
         raise TypeError(f"out_dtype={out_dtype!r}; use torch.float32, bfloat16, float16 or float64")
     return out_dtype
 
@@ -174,11 +174,11 @@ def _four_axes(x: torch.Tensor, batch: Shape, heads: int) -> torch.Tensor:
 
 
 def _mask(mask: torch.Tensor, leading: Shape, problem: Problem) -> torch.Tensor:
-    options.check_tensor("attn_mask", mask)
+    checks.check_tensor("attn_mask", mask)
     if type(mask).__name__ == "CausalBias":
         raise TypeError("attn_mask is a CausalBias; pass is_causal=True with causal_align instead")
     check_device("attn_mask", mask, problem.device)
-    if mask.dtype != torch.bool and mask.dtype not in options.FLOAT_DTYPES:
+    if mask.dtype != torch.bool and mask.dtype not in checks.FLOAT_DTYPES:
         raise TypeError(
             f"attn_mask is {mask.dtype}; pass a boolean mask (True to attend) or a float one to add"
         )
@@ -191,13 +191,15 @@ def _mask(mask: torch.Tensor, leading: Shape, problem: Problem) -> torch.Tensor:
         return mask
     if mask.ndim < 4:
         return mask[(None,) * (4 - mask.ndim)]
+    if not mask.requires_grad:
+        mask = compact(mask)  # Merging the batch axes may copy it.
     return _four_axes(mask, leading[:-1], mask.shape[-3])
 
 
 def _sinks(sinks: torch.Tensor, problem: Problem) -> torch.Tensor:
-    options.check_tensor("sinks", sinks)
+    checks.check_tensor("sinks", sinks)
     check_device("sinks", sinks, problem.device)
-    if sinks.dtype not in options.FLOAT_DTYPES:
+    if sinks.dtype not in checks.FLOAT_DTYPES:
         raise TypeError(f"sinks is {sinks.dtype}; pass one float logit per query head")
     heads = problem.query.data.shape[1]
     if tuple(sinks.shape) != (heads,):

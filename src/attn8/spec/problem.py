@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
+from attn8.spec.options import Option, declared_in, option
+from attn8.torch_private import in_forward_differentiation
+
 # In place of a block: the descale has one row for each token of the packed sequences.
 PER_PACKED_TOKEN = 0
-# With fewer, no number of keys repays quantizing them.
-FEWEST_QUERIES = 16
 
 
 @dataclass(slots=True)
@@ -30,21 +31,49 @@ class Problem:
     out_dtype: torch.dtype
     precision: str = "auto"
     given_scale: float | None = None
-    mask: torch.Tensor | None = None  # Four axes, broadcast to [batch, heads, queries, keys].
+
+    # The options, in the order of the operator's arguments. Saved programs name them, so a new one
+    # goes last.
+
+    # Four axes, broadcast to [batch, heads, queries, keys].
+    mask: torch.Tensor | None = option("Tensor?", hides_keys=True, in_sdpa=True)
     # Query i sees keys i - left to i + right, counted from the last of each if bottom_right.
-    left: int | None = None
-    right: int | None = None
-    bottom_right: bool = False
-    softcap: float | None = None
-    sinks: torch.Tensor | None = None  # [heads]
-    cos: torch.Tensor | None = None  # [batch or 1, 1, positions, rotary width]
-    sin: torch.Tensor | None = None
-    interleaved: bool = False
+    left: int | None = option("SymInt?", hides_keys=True, in_sdpa=True)
+    right: int | None = option("SymInt?", hides_keys=True, in_sdpa=True)
+    bottom_right: bool = option("bool", False, in_sdpa=True)
+    softcap: float | None = option("float?", in_sdpa=False)
+    sinks: torch.Tensor | None = option("Tensor?", in_sdpa=False)  # [heads]
+    # [batch or 1, 1, positions, rotary width]
+    cos: torch.Tensor | None = option("Tensor?", in_sdpa=True)
+    sin: torch.Tensor | None = option("Tensor?", in_sdpa=True)
+    interleaved: bool = option("bool", False, in_sdpa=True)
     # With these the batch is 1, and sequences lie end to end along the tokens.
-    query_offsets: torch.Tensor | None = None
-    key_offsets: torch.Tensor | None = None
-    return_lse: bool = False
-    dropout_p: float = 0.0
+    query_offsets: torch.Tensor | None = option("Tensor?", in_sdpa=True)
+    key_offsets: torch.Tensor | None = option("Tensor?", in_sdpa=True)
+    return_lse: bool = option("bool", False, in_sdpa=False)
+    dropout_p: float = option(None, 0.0, in_sdpa=True)
+
+    @property
+    def options(self) -> list[Option]:
+        """Those that this call uses."""
+        return [
+            each
+            for each in OPTIONS
+            if (setting := getattr(self, each.name)) is not each.default
+            and (each.default is None or setting != each.default)
+        ]
+
+    @property
+    def option_tensors(self) -> dict[str, torch.Tensor]:
+        return {each.name: getattr(self, each.name) for each in self.options if each.is_tensor}
+
+    @property
+    def hides_keys(self) -> bool:
+        return any(each.hides_keys for each in self.options)
+
+    @property
+    def fits_sdpa(self) -> bool:
+        return all(each.in_sdpa for each in self.options)
 
     @property
     def operands(self) -> tuple[Operand, Operand, Operand]:
@@ -92,11 +121,11 @@ class Problem:
 
     @property
     def needs_gradients(self) -> bool:
-        if torch.autograd.forward_ad._current_level >= 0:
+        if in_forward_differentiation():
             return True
         if not torch.is_grad_enabled():
             return False
-        tensors = [self.mask, self.sinks, self.cos, self.sin]
+        tensors: list[torch.Tensor | None] = list(self.option_tensors.values())
         for operand in self.operands:
             tensors += [operand.data, operand.descale]
         return any(tensor is not None and tensor.requires_grad for tensor in tensors)
@@ -108,6 +137,9 @@ class Problem:
         token_major = heads > 1 and 0 < query.stride(1) < query.stride(2)
         shape = (batch, heads, queries, self.head_sizes[1])
         return Outputs(shape, token_major, self.out_dtype, self.device, self.return_lse)
+
+
+OPTIONS = declared_in(Problem)
 
 
 @dataclass(slots=True)
@@ -148,7 +180,20 @@ class Outputs:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Results computed elsewhere, with the promised dtypes and strides."""
         if out.dtype != self.dtype or out.stride() != self.strides:
-            out = self.allocate()[0].copy_(out)
+            out = self.allocate()[0].copy_(saturated(out, self.dtype))
         if lse is None or not self.with_lse:
             return out, self.allocate_lse()
         return out, self.allocate_lse().copy_(lse)
+
+
+def saturated(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Limits x so that conversion to the dtype turns no finite value into an infinity."""
+    if dtype != torch.float16 or x.dtype == dtype:
+        return x
+    top = torch.finfo(dtype).max
+    return x.where(x.isinf(), x.clamp(-top, top))
+
+
+def compact(x: torch.Tensor) -> torch.Tensor:
+    """Undoes an expansion, so that a copy is no larger than the memory behind x."""
+    return x[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in x.stride())]

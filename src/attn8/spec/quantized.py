@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 
-from attn8.spec.options import check_tensor, finite_number, is_integer
+from attn8.spec.checks import check_tensor, finite_number, is_integer
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 DATA_DTYPES = (*FP8_DTYPES, torch.int8, torch.uint8)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from attn8.spec.options import check_flag, check_tensor
+from attn8.spec.checks import check_flag, check_tensor
 
 
 @dataclass(frozen=True, eq=False)

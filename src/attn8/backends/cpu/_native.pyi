@@ -9,11 +9,20 @@ _Encoding = tuple[str, _Capsule, int, float]
 def instruction_sets() -> list[tuple[str, bool]]: ...
 def use_threads_of(library: str) -> bool: ...
 
+class Precision:
+    def __init__(
+        self,
+        usual: tuple[str, str, float],
+        fewest_outputs: int,
+        for_few_outputs: tuple[str, str, float],
+        padding_bias: float,
+    ) -> None: ...
+
 class Call:
     def __init__(
         self,
         isa: str,
-        precision: str,
+        precision: Precision,
         query: _Capsule,
         key: _Capsule,
         value: _Capsule,

@@ -10,9 +10,15 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from attn8.backends import tuning
 from attn8.backends.cpu import _native, machine
 from attn8.backends.cpu.profit import why_unprofitable
-from attn8.backends.protocol import Packed, Tensors, packed_result, unsupported_by_kernels
+from attn8.backends.protocol import (
+    Packed,
+    Tensors,
+    integer_precision,
+    packed_result,
+    unsupported_by_kernels,
+)
 from attn8.numerics.inputs import read_offsets
-from attn8.spec.problem import Operand, Outputs, Problem
+from attn8.spec.problem import Operand, Outputs, Problem, saturated
 
 # Strips of queries for each job, key tiles for each sweep, and whether heads go to one thread each
 # (1) or to all (2). Zero leaves a choice to the core. The first is the default.
@@ -22,6 +28,13 @@ _MOST_DIRECT_ROWS = 32
 
 class CpuBackend:
     name = "cpu"
+    honours = frozenset(
+        {"mask", "left", "right", "bottom_right", "softcap", "sinks", "return_lse"}
+        | {"cos", "sin", "interleaved", "query_offsets", "key_offsets"}
+    )
+
+    def precision_for(self, problem: Problem) -> str:
+        return integer_precision(problem)
 
     def kernel(self, device: torch.device) -> str:
         return machine.selected()
@@ -41,7 +54,7 @@ class CpuBackend:
         if not _reads_directly(problem):
             return _finish(_call(problem).run, problem.outputs)
         out, lse = _finish(_call(problem).run_direct, replace(problem.outputs, dtype=torch.float32))
-        return out.to(problem.out_dtype), lse
+        return saturated(out, problem.out_dtype).to(problem.out_dtype), lse
 
     def pack(self, problem: Problem) -> Packed:
         if _reads_directly(problem):
@@ -66,7 +79,7 @@ def _call(problem: Problem) -> _native.Call:
     sinks = None if problem.sinks is None else problem.sinks.float()[None, :, None, None]
     return _native.Call(
         machine.selected(),
-        problem.precision,
+        machine.PRECISIONS[problem.precision],
         _data(problem.query),
         _data(problem.key),
         _data(problem.value),

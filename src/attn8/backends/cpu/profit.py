@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from attn8.numerics.exact import sdpa_can_run
-from attn8.spec.problem import FEWEST_QUERIES, Problem
+from attn8.backends.protocol import TOO_SMALL
+from attn8.spec.problem import Problem
 
 # The fit is good to about a fifth, and a call must never be slower.
 _MARGIN = 1.2
@@ -65,23 +65,25 @@ def why_unprofitable(problem: Problem, isa: str) -> str | None:
         return None  # FP8 is asked for to judge it, and SDPA has no packed form.
     if problem.key.descale is not None and problem.value.descale is not None:
         return None  # Exact attention would first make float copies of them.
-    if problem.queries < FEWEST_QUERIES:
-        return "too few queries to repay quantizing"
     exact, narrow, wide = _COSTS[isa]
-    speedup = _matrix_unit_speedup(problem.query.data.dtype)
-    exact_time = _time(problem, exact._replace(product=exact.product / speedup), problem.group)
-    if not sdpa_can_run(problem):
-        exact_time += _time(problem, _WRITING_OUT)
+    on_top = 0.0
+    if not problem.fits_sdpa:
+        on_top += _time(problem, _WRITING_OUT)
     if problem.left is not None or problem.right not in (None, -problem.diagonal):
-        exact_time += _time(problem, _BUILDING_A_MASK)
+        on_top += _time(problem, _BUILDING_A_MASK)
     if problem.quantized or problem.cos is not None:
-        exact_time += _time(problem, _CONVERTING)
+        on_top += _time(problem, _CONVERTING)
     own_time = _time(problem, wide if problem.precision == "int16" else narrow)
-    if exact_time >= _MARGIN * own_time + _COLD_START:
-        return None
-    if speedup > 1:
+    time_to_beat = _MARGIN * own_time + _COLD_START - on_top
+    if _time(problem, exact, problem.group) < time_to_beat:
+        return TOO_SMALL
+    speedup = _matrix_unit_speedup(problem.query.data.dtype)
+    if (
+        _time(problem, exact._replace(product=exact.product / speedup), problem.group)
+        < time_to_beat
+    ):
         return "torch has a matrix unit for this dtype"
-    return "too small to repay quantizing"
+    return None
 
 
 def _time(problem: Problem, cost: Cost, key_reads: int = 1) -> float:

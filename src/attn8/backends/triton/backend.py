@@ -10,10 +10,9 @@ from dataclasses import replace
 import torch
 
 from attn8.backends import tuning
-from attn8.backends.protocol import Packed, Tensors, unsupported_by_kernels
+from attn8.backends.protocol import TOO_SMALL, Packed, Tensors, unsupported_by_kernels
 from attn8.backends.triton.tiles import CHIPS, Tile, architecture_of
 from attn8.numerics.emulation import emulate
-from attn8.numerics.exact import sdpa_can_run
 from attn8.numerics.metrics import relative_error
 from attn8.spec.problem import Operand, Problem
 
@@ -34,9 +33,16 @@ def _interpreted() -> bool:
 
 class TritonBackend:
     name = "triton"
+    honours = frozenset(
+        {"mask", "left", "right", "bottom_right", "softcap", "sinks", "return_lse"}
+        | {"cos", "sin", "interleaved", "query_offsets", "key_offsets"}
+    )
 
     def __init__(self) -> None:
         self._verdicts: dict[torch.device, str | None] = {}
+
+    def precision_for(self, problem: Problem) -> str:
+        return problem.precision
 
     def kernel(self, device: torch.device) -> str:
         return "interpreter" if _interpreted() else architecture_of(device)
@@ -68,13 +74,13 @@ class TritonBackend:
     def _by_estimate(self, problem: Problem) -> str | None:
         if problem.precision == "fp8" or problem.query_offsets is not None:
             return None
-        if problem.quantized or (problem.queries >= 64 and not sdpa_can_run(problem)):
+        if problem.quantized or (problem.queries >= 64 and not problem.fits_sdpa):
             return None
         if problem.precision == "int16" and problem.query.data.dtype != torch.float32:
             return "SDPA multiplies 16-bit floats already"
         products = problem.query.data.numel() * problem.keys
         if min(problem.queries, problem.keys) < _FEWEST_TOKENS or products < _FEWEST_PRODUCTS:
-            return "too small to repay quantizing"
+            return TOO_SMALL
         return None
 
     def run(self, problem: Problem) -> Tensors:

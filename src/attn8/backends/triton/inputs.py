@@ -12,9 +12,9 @@ from attn8.backends.triton.kernels.arguments import (
     Source,
     Strided,
 )
-from attn8.numerics.emulation import PADDING_BIAS
 from attn8.numerics.inputs import read_offsets
 from attn8.spec.problem import Operand, Problem
+from attn8.spec.recipe import PADDING_BIAS
 
 LONGEST = 2**29  # Token indices, and their sums, are 32-bit. Memory offsets are 64-bit.
 

@@ -13,10 +13,9 @@ from attn8.backends.triton.kernels.arguments import (
     Statistics,
     Strided,
 )
+from attn8.spec.recipe import NOISE_LIMIT_BESIDE_FP8
 
-# The most noise on a head's worst score, in natural units. FP8 weights and values use up the rest
-# of the error that `auto` allows.
-_NOISE_LIMIT = tl.constexpr(0.03)
+_NOISE_LIMIT = tl.constexpr(NOISE_LIMIT_BESIDE_FP8)
 
 
 @triton.jit

@@ -30,6 +30,8 @@ _LOWEST = tl.constexpr(-3.4028234663852886e38)
 # Weights are lifted to near the top of every FP8, so that a long low tail keeps its digits.
 _LIFT = tl.constexpr(7.0)
 
+_LARGEST_FLOAT16 = tl.constexpr(65504.0)
+
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
@@ -71,6 +73,11 @@ def _store(at: tl.tensor, x: tl.tensor, inside: tl.tensor, DTYPE: tl.constexpr) 
         bits = x.to(tl.int32, bitcast=True)
         rounded = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
         tl.store(at, rounded.to(tl.int16), inside)
+    elif DTYPE == "float16":
+        # Rounding errors must not turn the largest values into infinities.
+        overflows = (tl.abs(x) > _LARGEST_FLOAT16) & (tl.abs(x) != float("inf"))
+        top = tl.where(x < 0, -_LARGEST_FLOAT16, _LARGEST_FLOAT16)
+        tl.store(at, tl.where(overflows, top, x).to(tl.float16), inside)
     else:
         tl.store(at, x.to(at.dtype.element_ty), inside)
 

@@ -7,11 +7,12 @@ import torch
 from torch.fx import GraphModule, Node
 
 from attn8.dispatch.attention import attention
-from attn8.integrations.rope_pattern import Rotation, example, find_rotation, same_value
+from attn8.graph.rope_pattern import Rotation, example, find_rotation, same_value
 from attn8.spec.rope import Rope
+from attn8.torch_private import argument_names, builtin_sdpa
 
 _OP = torch.ops.attn8.attention.default
-_OP_ARGUMENTS = [argument.name for argument in _OP._schema.arguments]
+_OP_ARGUMENTS = argument_names(_OP)
 _SDPA_ARGUMENTS = ["query", "key", "value"]
 _IN_PLACE = {"setitem", "iadd", "isub", "imul", "itruediv"}
 
@@ -35,7 +36,7 @@ def rewrite(module: GraphModule, take_over_sdpa: bool = True) -> int:
     """Sends SDPA calls to attn8, and returns how many calls took in their rotary embedding."""
     folded = 0
     for node in list(module.graph.nodes):
-        if take_over_sdpa and node.target is torch.nn.functional.scaled_dot_product_attention:
+        if take_over_sdpa and node.target is builtin_sdpa:
             node.target = _attention_with_rope
             if rope := _take_rope(
                 node, dict(zip(_SDPA_ARGUMENTS, node.args, strict=False)) | node.kwargs

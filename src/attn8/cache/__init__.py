@@ -1,0 +1,1 @@
+"""Keys and values kept in few bits between calls."""

@@ -1,0 +1,145 @@
+"""The layer that makes a call: its name, its counts, and the warnings of its model."""
+
+import functools
+import os
+import threading
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from attn8.torch_private import run_while_tracing
+
+_NO_ATTENTION = (
+    "it met no attention in this forward pass; it catches scaled_dot_product_attention and the "
+    "attention functions of transformers"
+)
+_KEY_BYTES, _TAG_BYTES = 8, 256
+
+_lock = threading.Lock()
+_callers: "weakref.WeakValueDictionary[bytes, Caller]" = weakref.WeakValueDictionary()
+
+
+@dataclass(eq=False)
+class Notices:
+    """Tells the user of one model why attn8 is idle, once for each cause."""
+
+    subject: str = "this model"
+    strict: bool = False
+    given: set[str] = field(default_factory=set)
+    met_attention: bool = False
+
+    def give(self, reason: str) -> None:
+        message = f"attn8 is idle in {self.subject}: {reason}"
+        if self.strict:
+            raise RuntimeError(message)
+        with _lock:
+            is_new = reason not in self.given
+            self.given.add(reason)
+        if is_new:
+            warnings.warn(message, stacklevel=2)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Notices, (self.subject, self.strict)
+
+
+class Caller:
+    """A compiled graph takes one as a tensor, its tag.
+
+    Anything else would have each of a model's repeated blocks compiled anew.
+    """
+
+    def __init__(self, name: str | None = None, notices: Notices | None = None) -> None:
+        self.name, self.notices = name, notices or Notices()
+        self.low_precision = 0
+        self.reasons: Counter[str] = Counter()
+        key = os.urandom(_KEY_BYTES)  # A saved graph takes its tags to other processes.
+        text = (name or "").encode().ljust(_TAG_BYTES - _KEY_BYTES, b"\0") + key
+        self.tag = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
+        _callers[key] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Caller, (self.name, self.notices)
+
+    @staticmethod
+    def of(tag: torch.Tensor) -> "Caller":
+        text = bytes(tag.tolist())
+        return _callers.get(text[-_KEY_BYTES:]) or _stranger(text[:-_KEY_BYTES])
+
+    def count(self, exact_because: str | None) -> None:
+        with _lock:
+            self.notices.met_attention = True
+            if exact_because is None:
+                self.low_precision += 1
+            else:
+                self.reasons[exact_because] += 1
+
+    def warn(self, reason: str) -> None:
+        """In compiled code, this happens as it is compiled."""
+        if torch.compiler.is_dynamo_compiling():
+            _warn_while_tracing(self.tag, reason)
+        else:
+            self.notices.met_attention = True
+            self.notices.give(reason)
+
+    def note_traced_call(self) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            _note_while_tracing(self.tag)
+        else:
+            self.notices.met_attention = True
+
+    def expect_attention(self) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            _expect_while_tracing(self.tag)
+        elif not self.notices.met_attention:
+            self.notices.give(_NO_ATTENTION)
+
+
+@functools.lru_cache(maxsize=1024)
+def _stranger(name: bytes) -> Caller:
+    """Stands for a layer of an exported program whose model is gone."""
+    return Caller(name.rstrip(b"\0").decode(errors="replace"))
+
+
+@run_while_tracing
+def _warn_while_tracing(tag: torch.Tensor, reason: str) -> None:
+    notices = Caller.of(tag).notices
+    notices.met_attention = True
+    notices.give(reason)
+
+
+@run_while_tracing
+def _note_while_tracing(tag: torch.Tensor) -> None:
+    Caller.of(tag).notices.met_attention = True
+
+
+@run_while_tracing
+def _expect_while_tracing(tag: torch.Tensor) -> None:
+    if not (notices := Caller.of(tag).notices).met_attention:
+        notices.give(_NO_ATTENTION)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Attention calls since ``apply``, of all threads. ``reasons`` counts the exact ones."""
+
+    low_precision: int
+    exact: int
+    reasons: dict[str, int]
+
+    def __str__(self) -> str:
+        lines = [f"{self.low_precision} attention calls in low precision, {self.exact} exact"]
+        return "\n".join(lines + [f"  {count}: {reason}" for reason, count in self.reasons.items()])
+
+
+def total(callers: Iterable[Caller]) -> Stats:
+    low_precision, reasons = 0, Counter[str]()
+    with _lock:
+        for caller in callers:
+            low_precision += caller.low_precision
+            reasons += caller.reasons
+    return Stats(low_precision, reasons.total(), dict(reasons.most_common()))

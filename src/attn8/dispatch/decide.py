@@ -1,0 +1,125 @@
+"""The one decision: where a call runs, and in which precision.
+
+It depends on the call, the options and the machine. Earlier calls and record() play no part.
+"""
+
+import sys
+from dataclasses import dataclass, replace
+
+import torch
+
+from attn8.backends.candidates import CANDIDATES, load_backend
+from attn8.backends.protocol import TOO_SMALL, Backend, Tensors
+from attn8.backends.tuning import MEASURED_SLOWER
+from attn8.numerics.exact import exact
+from attn8.spec.options import why_not_honoured
+from attn8.spec.problem import Problem
+from attn8.torch_private import in_differentiated_function, run_while_tracing
+
+# With fewer, no number of float keys repays quantizing them.
+_FEWEST_QUERIES = 16
+
+TOO_FEW_QUERIES = "too few queries to repay quantizing"
+_EMPTY = "the tensors are empty"
+# The reasons that nobody needs to be warned of. None stands for exact attention by choice.
+UNREMARKABLE = (None, TOO_FEW_QUERIES, TOO_SMALL, MEASURED_SLOWER, _EMPTY)
+
+
+@dataclass(slots=True)
+class Decision:
+    """A backend, or else exact attention, with the reason unless that is what was asked for."""
+
+    backend: Backend | None = None
+    precision: str = "exact"
+    reason: str | None = None
+
+    def settled(self, problem: Problem) -> Problem:
+        same = problem.precision == self.precision
+        return problem if same else replace(problem, precision=self.precision)
+
+    def run(self, problem: Problem) -> Tensors:
+        if self.backend is not None and not problem.empty:
+            return self.backend.run(self.settled(problem))
+        try:
+            return problem.outputs.adopt(*exact(problem, may_read_values=True))
+        except RuntimeError as error:
+            if "can't allocate memory" not in str(error):
+                raise
+            raise MemoryError(
+                f"no memory for an output of shape {problem.outputs.shape}"
+            ) from error
+
+
+def has_too_few_queries(queries: int, precision: str, requested: str | None) -> bool:
+    """The first rule for a batch of float tensors. Short calls ask it before they are described."""
+    # FP8 is asked for to judge it, not for its speed.
+    return queries < _FEWEST_QUERIES and requested is None and precision not in ("fp8", "exact")
+
+
+def decide(problem: Problem, requested: str | None) -> Decision:
+    """Raises if the backend that was requested cannot run the problem."""
+    if problem.precision == "exact":
+        return Decision()
+    coded = problem.key.descale is not None and problem.value.descale is not None
+    plain = not coded and problem.query_offsets is None
+    if plain and has_too_few_queries(problem.queries, problem.precision, requested):
+        return Decision(reason=TOO_FEW_QUERIES)
+    if training := training_reason(problem):
+        if requested is not None:
+            raise refusal(requested, training)
+        return Decision(reason=training)
+    return decide_for_inference(problem, requested)
+
+
+def decide_for_inference(problem: Problem, requested: str | None) -> Decision:
+    reason: str | None = f"no kernel runs on {problem.device.type}"
+    for name in (requested,) if requested else CANDIDATES.get(problem.device.type, ()):
+        backend = load_backend(name)
+        decision = Decision(backend, backend.precision_for(problem))
+        reason = (
+            backend.unavailable(problem.device)
+            or why_not_honoured(problem.options, backend.honours)
+            or backend.unsupported(problem)
+        )
+        if reason and requested:
+            raise refusal(requested, reason)
+        if not reason and not requested:
+            reason = _EMPTY if problem.empty else backend.unprofitable(decision.settled(problem))
+        if not reason:
+            return decision
+    return Decision(reason=reason)
+
+
+def refusal(backend: str, reason: str) -> ValueError:
+    return ValueError(
+        f"attn8's backend={backend!r} cannot run this call: {reason}; "
+        "with backend=None it runs exactly"
+    )
+
+
+def training_reason(problem: Problem) -> str | None:
+    """Why a problem must stay outside the op, where autograd and the random generator see it."""
+    if problem.dropout_p > 0:
+        return "dropout is on (use model.eval() for inference)"
+    if problem.needs_gradients or (
+        not torch.compiler.is_compiling() and in_differentiated_function()
+    ):
+        if torch.compiler.is_exporting():
+            return "gradients are needed (call torch.export under torch.no_grad())"
+        return "gradients are needed (use torch.no_grad() for inference)"
+    return None
+
+
+def tracing_reason() -> str | None:
+    """Why the graph that is being recorded could not hold attn8's operator."""
+    if torch.jit.is_tracing():
+        return "torch.jit.trace and ONNX cannot hold its operator"
+    if torch.compiler.is_compiling() and _is_exporting_onnx():
+        return "ONNX cannot hold its operator"
+    return None
+
+
+@run_while_tracing
+def _is_exporting_onnx() -> bool:
+    onnx = sys.modules.get("torch.onnx")
+    return onnx is not None and bool(onnx.is_in_onnx_export())

@@ -1,0 +1,1 @@
+"""attn8 inside other people's models and programs."""

@@ -1,0 +1,99 @@
+"""attn8.apply, attn8.remove and attn8.stats."""
+
+import os
+import sys
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+from torch import nn
+
+from attn8.dispatch.caller import Caller, Notices, Stats, total
+from attn8.hosts.cover import cover, named_modules, uncover
+from attn8.intercept.site import Site
+from attn8.intercept.wrap import site_of
+from attn8.plans.plan import Plan
+from attn8.spec.checks import check_flag, check_method
+
+Model = TypeVar("Model")
+
+
+def apply(
+    model: Model,
+    *,
+    precision: str = "auto",
+    backend: str | None = None,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    skip: str | Iterable[str] = (),
+    strict: bool = False,
+) -> Model:
+    """Runs the attention of a model, or of a diffusers pipeline's denoisers, through attn8.
+
+    Works in place, replaces any earlier ``apply``, and returns the model.
+
+    Args:
+        plan: A precision for each layer, from ``calibrate``, or the path of a saved one.
+        skip: Globs of module names. These modules, and those inside them, stay exact.
+        strict: Raise RuntimeError where a warning would say that attn8 is idle.
+    """
+    check_method(precision, backend)
+    check_flag("strict", strict)
+    modules = dict(named_modules(model))
+    precisions = {}
+    if plan is not None:
+        if precision != "auto":
+            raise ValueError(
+                f"a plan sets each layer's precision; leave out precision={precision!r}"
+            )
+        plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+        plan.check_fit(modules)
+        precisions = plan.precisions
+    skipped = _skipped(modules, [skip] if isinstance(skip, str) else list(skip))
+
+    notices = Notices(type(model).__name__, strict)
+
+    def site_for(name: str) -> Site:
+        own = "exact" if name in skipped else precisions.get(name, precision)
+        return Site(own, backend, Caller(name, notices))
+
+    cover(model, site_for)
+    return model
+
+
+def remove(model: Model) -> Model:
+    """Undoes ``apply``, and returns the model."""
+    sites = [site_of(module) for _, module in named_modules(model)]
+    if not all(site is None or site.by_name for site in sites):
+        uncover(model)
+        if named := sys.modules.get("attn8.hosts.transformers.named"):
+            named.follow_names(model)
+    return model
+
+
+def stats(model: Any) -> Stats:
+    """Counts the attention calls of an applied model, or of a part of one, over all threads."""
+    sites = [site_of(module) for _, module in named_modules(model)]
+    if not any(sites):
+        raise ValueError(f"attn8 is not applied to this {type(model).__name__}; call attn8.apply")
+    return total(site.caller for site in sites if site is not None)
+
+
+def _skipped(modules: dict[str, nn.Module], patterns: list[str]) -> set[str]:
+    skipped = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip takes globs of module names, not {pattern!r}")
+        matches = {
+            name
+            for name in modules
+            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        }
+        if not matches:
+            examples = ", ".join(
+                [name for name in modules if "att" in name.lower()][:3] or list(modules)[:4]
+            )
+            raise ValueError(
+                f"skip pattern {pattern!r} matches no module; names look like {examples}"
+            )
+        skipped |= matches
+    return skipped

@@ -1,0 +1,1 @@
+"""attn8 inside transformers, which importing these modules loads."""

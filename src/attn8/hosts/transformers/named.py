@@ -1,0 +1,86 @@
+"""Makes ``attn_implementation="attn8"`` mean the model's default implementation, with `apply`.
+
+Model code branches on the name of its implementation, and misreads its masks under one that it does
+not know. So a model never runs under the name "attn8". Importing this installs the translation.
+"""
+
+import functools
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from attn8.dispatch.caller import Caller, Notices
+from attn8.hosts.cover import cover, named_modules
+from attn8.hosts.transformers.route import NAME
+from attn8.intercept.site import Site
+from attn8.intercept.wrap import site_of
+
+# Equal to the plain names, but other objects. A name that is read from a config and put back, or
+# that builds another model, thus still asks for attn8.
+_MARKED = {name: "".join(list(name)) for name in ("sdpa", "eager")}
+
+_resolve = PreTrainedModel.get_correct_attn_implementation
+_post_init = PreTrainedModel.post_init
+_set_implementation = PreTrainedModel.set_attn_implementation
+
+
+def _asks_for_attn8(name: Any) -> bool:
+    return isinstance(name, str) and (name == NAME or name is _MARKED.get(name))
+
+
+def follow_names(model: Any) -> None:
+    """Covers the parts whose config asks for attn8, unless `apply` has covered the model."""
+    modules = dict(named_modules(model))
+    sites = [site for site in map(site_of, modules.values()) if site is not None]
+    if not all(site.by_name for site in sites):
+        return
+    asks: dict[str, bool] = {}
+    for name, module in modules.items():
+        if isinstance(module, PreTrainedModel):
+            asks[name] = _asks_for_attn8(module.config._attn_implementation)
+        else:
+            asks[name] = asks.get(name.rpartition(".")[0], False)
+    if not sites and not any(asks.values()):
+        return
+    notices = Notices(type(model).__name__)
+    cover(model, lambda x: Site(caller=Caller(x, notices), by_name=True) if asks[x] else None)
+
+
+@functools.wraps(_resolve)
+def _resolve_attn8(self: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> str:
+    if not _asks_for_attn8(requested_attention):
+        return _resolve(self, requested_attention, *args, **kwargs)
+    # transformers allows this setting under "eager" alone.
+    default = "eager" if getattr(self.config, "output_attentions", False) else None
+    return _MARKED[_resolve(self, default, *args, **kwargs)]
+
+
+@functools.wraps(_post_init)
+def _post_init_and_cover(self: Any) -> None:
+    _post_init(self)
+    if _asks_for_attn8(self.config._attn_implementation):
+        follow_names(self)
+
+
+@functools.wraps(_set_implementation)
+def _set_and_cover(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
+    # transformers skips a config whose name equals the request, so these get one that differs.
+    configs = [part.config for part in self.modules() if isinstance(part, PreTrainedModel)]
+    marked = [
+        (x, x._attn_implementation) for x in configs if _asks_for_attn8(x._attn_implementation)
+    ]
+    for config, _ in marked:
+        config._attn_implementation_internal = NAME
+    request = NAME if _asks_for_attn8(attn_implementation) else attn_implementation
+    try:
+        _set_implementation(self, request, *args, **kwargs)
+    finally:
+        for config, name in marked:
+            if config._attn_implementation == NAME:
+                config._attn_implementation_internal = name
+    follow_names(self)
+
+
+PreTrainedModel.get_correct_attn_implementation = _resolve_attn8  # type: ignore[method-assign]
+PreTrainedModel.post_init = _post_init_and_cover  # type: ignore[method-assign]
+PreTrainedModel.set_attn_implementation = _set_and_cover  # type: ignore[method-assign]

@@ -1,0 +1,1 @@
+"""Catches the attention calls that other code makes."""

@@ -1,0 +1,178 @@
+"""Catches the calls that this thread makes to torch's attention."""
+
+import contextlib
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from attn8.cache.cached_tensor import CachedTensor
+from attn8.dispatch.caller import Caller, Notices
+from attn8.dispatch.decide import TOO_FEW_QUERIES, has_too_few_queries
+from attn8.dispatch.record import note_exact
+from attn8.intercept.site import Site, this_thread
+from attn8.spec.checks import check_method
+from attn8.torch_private import (
+    builtin_sdpa,
+    is_fake,
+    is_traced,
+    mode_at,
+    mode_count,
+    multi_head_body,
+    pop_mode,
+    push_mode,
+)
+
+_multi_head = functional.multi_head_attention_forward
+_HEADS, _NEED_WEIGHTS = 4, 15  # Positions among its arguments.
+_OPERANDS = ("query", "key", "value")
+
+
+class _Handing(threading.local):
+    back = False  # A call is on its way back to the host, past any outer interceptor.
+
+
+_handing = _Handing()
+
+
+class Interceptor(TorchFunctionMode):
+    def __init__(self, site: Site) -> None:
+        self.site: Site | None = site  # None once its time is over.
+
+    def __torch_function__(
+        self, func: Any, _: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is builtin_sdpa or func is _multi_head:
+            if self.site is not None and (torch.compiler.is_compiling() or not _handing.back):
+                handle = _run_sdpa if func is builtin_sdpa else _run_multi_head
+                return handle(self.site, args, kwargs or {})
+        elif func is torch.Tensor.unflatten and torch.compiler.is_compiling():
+            func = torch.unflatten  # Called from a mode, the method is more than Dynamo can trace.
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def _run_sdpa(site: Site, args: Any, kwargs: dict[str, Any]) -> Any:
+    operands = (*args[:3], *[kwargs.get(name) for name in _OPERANDS[len(args) :]])
+    if site.passes(*operands):
+        pass
+    elif any(_has_its_own_attention(x) for x in (*args, *kwargs.values())):
+        site.decline("it takes no nested tensor or tensor subclass", ((), (), ()))
+    elif (out := site.attend(*args, **kwargs)) is not None:
+        return out
+    return _hand_back(builtin_sdpa, args, kwargs)
+
+
+def _run_multi_head(site: Site, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not (args[_NEED_WEIGHTS] if len(args) > _NEED_WEIGHTS else kwargs.get("need_weights", True)):
+        # torch takes a mode off the stack while it handles a call, which hides the SDPA inside.
+        return run_at(site, multi_head_body, args, kwargs)
+    shapes = tuple(_split_heads(x.shape, args[_HEADS]) for x in args[:3])
+    if not is_traced() and has_too_few_queries(shapes[0][2], site.precision, site.backend):
+        this_thread.calls += 1
+        note_exact(TOO_FEW_QUERIES, shapes, site.caller)
+    else:
+        site.decline("MultiheadAttention returns its weights; pass need_weights=False", shapes)
+    return _hand_back(_multi_head, args, kwargs)
+
+
+def _hand_back(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling() or not mode_count():
+        return function(*args, **kwargs)
+    try:
+        _handing.back = True
+        return function(*args, **kwargs)
+    finally:
+        _handing.back = False
+
+
+def _has_its_own_attention(x: Any) -> bool:
+    if not isinstance(x, torch.Tensor):
+        return False
+    if torch.compiler.is_compiling() or type(x) in (torch.Tensor, torch.nn.Parameter, CachedTensor):
+        return x.is_nested
+    return not is_fake(x)
+
+
+def _split_heads(shape: torch.Size, heads: int) -> tuple[int, ...]:
+    return shape[1] if len(shape) == 3 else 1, heads, shape[0], shape[-1] // heads
+
+
+def run_at(site: Site | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Sends the function's attention to the site. With None, nothing watches its ops.
+
+    A mode costs on every op, so this one takes the place of the caller's instead of joining it.
+    """
+    if torch.compiler.is_compiling():
+        if site is None:
+            return function(*args, **kwargs)
+        with Interceptor(site):
+            return function(*args, **kwargs)
+    before = _modes() if mode_count() else ()
+    outer = before[-1] if before and type(before[-1]) is Interceptor else None
+    if site is None and outer is None:
+        return function(*args, **kwargs)
+    own = None if site is None else Interceptor(site)
+    try:
+        if outer is not None:
+            pop_mode()
+        if own is not None:
+            push_mode(own)
+        result = function(*args, **kwargs)
+        if own is not None:
+            pop_mode()
+        if outer is not None:
+            push_mode(outer)
+        return result
+    except BaseException as error:
+        _restore_modes(before, error)
+        raise
+    finally:
+        if own is not None:
+            own.site = None
+
+
+def _modes() -> tuple[Any, ...]:
+    return tuple(map(mode_at, range(mode_count())))
+
+
+def _restore_modes(modes: tuple[Any, ...], error: BaseException) -> None:
+    """Ctrl-C can strike anywhere, even while torch has taken a mode off the stack."""
+    # A context manager that was cut short would put that mode back once the traceback is freed.
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals is vars(contextlib) and frame.f_code.co_name.endswith("__"):
+            with contextlib.suppress(RuntimeError):  # It is still running.
+                frame.clear()
+    while mode_count():
+        pop_mode()
+    for mode in modes:
+        push_mode(mode)
+
+
+@contextlib.contextmanager
+def enabled(precision: str = "auto", *, backend: str | None = None) -> Iterator[None]:
+    """Runs every ``scaled_dot_product_attention`` call of this thread through attn8."""
+    check_method(precision, backend)
+    if torch.compiler.is_compiling():
+        with Interceptor(Site(precision, backend, _IN_COMPILED_BLOCKS)):
+            yield
+        return
+    own = Interceptor(Site(precision, backend, Caller(None, Notices("this enabled() block"))))
+    before = _modes()
+    try:
+        push_mode(own)
+        yield
+        pop_mode()
+    except BaseException as error:
+        # A block that is only collected ends at a time, and in a thread, that are not its own.
+        others = tuple(mode for mode in _modes() if mode is not own)
+        _restore_modes(others if isinstance(error, GeneratorExit) else before, error)
+        raise
+    finally:
+        own.site = None
+
+
+_IN_COMPILED_BLOCKS = Caller(None, Notices("an enabled() block"))

@@ -1,0 +1,148 @@
+"""What becomes of an attention call that has been caught.
+
+Where no kernel takes a call, the host's own code runs it, so the result is what it always was.
+"""
+
+import threading
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from attn8.cache.cached_tensor import CachedTensor
+from attn8.dispatch import op
+from attn8.dispatch.attention import shaped
+from attn8.dispatch.caller import Caller, Notices
+from attn8.dispatch.decide import (
+    TOO_FEW_QUERIES,
+    UNREMARKABLE,
+    decide,
+    decide_for_inference,
+    has_too_few_queries,
+    refusal,
+    tracing_reason,
+    training_reason,
+)
+from attn8.dispatch.record import note_decision, note_exact
+from attn8.spec.describe import describe
+from attn8.spec.problem import Problem
+from attn8.torch_private import is_traced
+
+_FIRST_RELEASE = Notices("a stored model")
+
+
+class _Thread(threading.local):
+    calls = 0  # That have reached any site, outside compiled code.
+
+
+this_thread = _Thread()
+
+
+@dataclass(eq=False)
+class Site:
+    """How the attention of one module, or of one `enabled` block, is to run."""
+
+    precision: str = "auto"
+    backend: str | None = None
+    caller: Caller = field(default_factory=Caller)
+    by_name: bool = False  # Whether attn_implementation="attn8" put it there, and not `apply`.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "caller" not in state:
+            caller = Caller(state["module"] and state["module"].name, _FIRST_RELEASE)
+            state = vars(Site(state["precision"], state["backend"], caller))
+        vars(self).update(state)
+
+    def passes(self, query: Any, key: Any, value: Any) -> bool:
+        """Whether the call is the host's, as far as a glance can tell. If so, it is noted."""
+        if is_traced():
+            if reason := tracing_reason():
+                self.miss(reason)
+            return reason is not None
+        if type(query) is not torch.Tensor or type(key) is not torch.Tensor or query.ndim < 2:
+            return False
+        if self.precision == "exact":
+            reason = None
+        elif query.is_nested or not has_too_few_queries(
+            query.size(-2), self.precision, self.backend
+        ):
+            return False
+        else:
+            reason = TOO_FEW_QUERIES
+        this_thread.calls += 1
+        note_exact(reason, map(_shape, (query, key, value)), self.caller)
+        return True
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        **options: Any,
+    ) -> torch.Tensor | None:
+        """The output, or None if the host is to run the call."""
+        options |= {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
+        options |= {"scale": scale, "enable_gqa": enable_gqa, "precision": self.precision}
+        if not torch.compiler.is_compiling():
+            this_thread.calls += 1
+        if type(key) is CachedTensor:
+            return key.attend(query, value, options, self.backend, self.caller)
+        try:
+            problem, leading = describe(query, key, CachedTensor.plain(value), **options)
+        except (TypeError, ValueError) as error:
+            self.decline(f"it does not take this call ({error})", (query, key, value))
+            return None
+        result = self.run(problem)
+        return None if result is None else shaped(result, leading, False)
+
+    def run(self, problem: Problem) -> tuple[torch.Tensor, torch.Tensor] | None:
+        if op.is_needed(problem):
+            if training := training_reason(problem):
+                self.decline(training, tuple(operand.data for operand in problem.operands))
+                return None
+            return op.run(problem, self.backend, self.caller)
+        decision = decide(problem, self.backend)
+        if decision.reason not in UNREMARKABLE and _would_have_gained(problem):
+            self.caller.warn(decision.reason or "")
+        result = None if decision.backend is None else decision.run(problem)
+        note_decision(decision, problem, self.caller)
+        return result
+
+    def decline(self, reason: str, operands: tuple[Any, ...]) -> None:
+        """For a call that no backend could run. One that was named refuses it."""
+        if self.backend is not None and self.precision != "exact":
+            raise refusal(self.backend, reason)
+        self.miss(reason, operands)
+
+    def miss(self, reason: str, operands: tuple[Any, ...] = ()) -> None:
+        """For a call that is out of attn8's hands. One with known operands is also recorded."""
+        if self.precision != "exact":
+            self.caller.warn(reason)
+        if torch.compiler.is_compiling():
+            self.caller.note_traced_call()
+            return
+        this_thread.calls += 1
+        if operands:
+            note_exact(reason, map(_shape, operands), self.caller)
+        else:
+            self.caller.count(reason)
+
+
+def _would_have_gained(problem: Problem) -> bool:
+    decision = decide_for_inference(replace(problem, dropout_p=0.0), None)
+    return decision.backend is not None or decision.reason not in UNREMARKABLE
+
+
+def _shape(x: Any) -> tuple[int, ...]:
+    """[batch, heads, tokens, channels], of a tensor or of a shape."""
+    if isinstance(x, torch.Tensor) and not x.is_nested:
+        x = x.shape
+    if not isinstance(x, tuple) or len(x) < 2:
+        return ()
+    padded = (1, 1, *x)
+    return torch.Size(padded[:-3]).numel(), *padded[-3:]

@@ -1,0 +1,206 @@
+"""Marks modules with their sites, and runs the forward of some with attention intercepted.
+
+Both are attributes of the instance, so the class and every other model stay as they are. A pickled
+model names the classes here, `keep_unfused` and copies of `run_forward`: keep them importable.
+"""
+
+import functools
+import inspect
+import types
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from attn8.intercept.mode import Interceptor, run_at
+from attn8.intercept.site import Site, this_thread
+from attn8.torch_private import REPLICATE, is_compiled, remove_pre_hook
+
+Forward = Callable[..., Any]
+
+_VERSION = 2
+_COPY = "run_forward_of_"
+_WRITTEN_OUT = "{} writes its attention out as matrix products, which attn8 cannot catch"
+
+
+@dataclass(eq=False)
+class Wrapping:
+    site: Site | None  # None once removed, for a wrapper that another library has built upon.
+    watches: bool = False  # Whether the module's own code can call SDPA.
+    is_root: bool = False
+    # The name of a class whose code holds written-out attention, and whether it holds no other.
+    writes_out: str | None = None
+    only_writes_out: bool = False
+    hook: Callable[..., Any] | None = None  # A host's, which unpickling thus imports.
+    replaced: Forward | None = None  # The instance's own forward, if it had one.
+    is_multi_head: bool = False
+    is_torch_encoder_layer: bool = False
+    version: int = _VERSION
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > _VERSION:
+            raise ValueError("this model was stored by a later attn8; upgrade attn8")
+        if state["version"] == 1:
+            kept = ("site", "replaced", "is_multi_head", "is_torch_encoder_layer")
+            watches = not state["is_torch_encoder"]
+            state = vars(Wrapping(watches=watches, **{name: state[name] for name in kept}))
+        vars(self).update(state)
+
+
+class ClassForward:
+    """The forward that a module's class has at the time of a call.
+
+    It refers to the module weakly, or `del model` would free nothing until the next collection.
+    It does hold the module's attributes, so that a forward which outlives its module still runs.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        attributes = vars(module)
+        self._class, self._attributes = type(module), attributes
+        self._module = weakref.ref(module, lambda _: _let_go(attributes))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ClassForward, (self.module(),)
+
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            module = object.__new__(self._class)
+            object.__setattr__(module, "__dict__", self._attributes)
+        return module
+
+    def replicate(self) -> nn.Module:
+        """nn.DataParallel's copies would otherwise all run the original's weights."""
+        module = self.module()
+        replica: nn.Module = getattr(type(module), REPLICATE)(module)
+        _install(replica, vars(module)["_attn8"])
+        return replica
+
+
+def _let_go(attributes: dict[str, Any]) -> None:
+    for name in ("forward", REPLICATE):
+        attributes.pop(name, None)
+
+
+class Wrapper(functools.partial[Any]):
+    """Looks, to `inspect` and to hosts, like the forward that it wraps."""
+
+    def __getattr__(self, name: str) -> Any:
+        if not (name.startswith("__") and self.args):
+            raise AttributeError(name)
+        inner = self.args[1]
+        if type(inner) is ClassForward:
+            module = inner.module()
+            inner = types.MethodType(type(module).forward, module)
+        if name in ("__name__", "__qualname__", "__code__", "__annotations__", "__globals__"):
+            return getattr(inner, name)
+        if name == "__wrapped__":
+            return inner
+        raise AttributeError(name)
+
+
+def mark(module: nn.Module, wrapping: Wrapping, wraps: bool) -> None:
+    vars(module)["_attn8"] = wrapping
+    if not wraps:
+        return
+    wrapping.replaced = vars(module).get("forward")
+    wrapping.is_multi_head = isinstance(module, nn.MultiheadAttention)
+    wrapping.is_torch_encoder_layer = isinstance(module, nn.TransformerEncoderLayer)
+    _install(module, wrapping)
+    if wrapping.is_torch_encoder_layer:
+        module.register_forward_pre_hook(keep_unfused)
+
+
+def _install(module: nn.Module, wrapping: Wrapping) -> None:
+    is_a_method = inspect.isfunction(inspect.getattr_static(type(module), "forward", None))
+    inner: Any
+    if wrapping.replaced is None and is_a_method:
+        inner = ClassForward(module)
+        vars(module)[REPLICATE] = inner.replicate
+    else:
+        inner = module.forward
+    vars(module)["forward"] = Wrapper(__getattr__(_COPY + type(module).__name__), wrapping, inner)
+
+
+def unmark(module: nn.Module) -> None:
+    attributes = vars(module)
+    wrapping = attributes.pop("_attn8", None)
+    if wrapping is None:
+        return
+    remove_pre_hook(module, keep_unfused)
+    if isinstance(getattr(attributes.get(REPLICATE), "__self__", None), ClassForward):
+        del attributes[REPLICATE]
+    forward = attributes.get("forward")
+    if isinstance(forward, functools.partial) and forward.args and forward.args[0] is wrapping:
+        del attributes["forward"]
+        if wrapping.replaced is not None:
+            attributes["forward"] = wrapping.replaced
+    wrapping.site = None
+
+
+def site_of(module: Any) -> Site | None:
+    wrapping: Wrapping | None = module.__dict__.get("_attn8")
+    return None if wrapping is None else wrapping.site
+
+
+def keep_unfused(module: nn.Module, args: Any) -> None:
+    """A TransformerEncoderLayer with any hook leaves its fused path, even under tracing."""
+
+
+def run_forward(wrapping: Wrapping, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    forward, module = inner, ()
+    if type(inner) is ClassForward:
+        module = (inner.module(),)
+        forward = type(module[0]).forward
+    site = wrapping.site
+    if site is None:
+        return forward(*module, *args, **kwargs)
+    if not torch.compiler.is_compiling():
+        return _run_eagerly(wrapping, site, forward, module, args, kwargs)
+
+    # Under tracing a mode does not turn torch's fused attention off, but a query of its own does.
+    if wrapping.is_multi_head and args:
+        args = (args[0].view_as(args[0]), *args[1:])
+    elif wrapping.is_multi_head:
+        kwargs = {**kwargs, "query": kwargs["query"].view_as(kwargs["query"])}
+    if wrapping.watches:
+        with Interceptor(site):
+            result = forward(*module, *args, **kwargs)
+    else:
+        result = forward(*module, *args, **kwargs)
+    if wrapping.only_writes_out:
+        site.miss(_WRITTEN_OUT.format(wrapping.writes_out))
+    if wrapping.is_root:
+        site.caller.expect_attention()
+    return result
+
+
+def __getattr__(name: str) -> Forward:
+    """A copy of run_forward for one class, since torch.compile limits the graphs per function."""
+    if not name.startswith(_COPY):
+        raise AttributeError(name)
+    code = run_forward.__code__.replace(co_name=name, co_qualname=name)
+    return globals().setdefault(name, types.FunctionType(code, globals()))  # type: ignore[no-any-return]
+
+
+def _run_eagerly(
+    wrapping: Wrapping, site: Site, forward: Forward, module: Any, args: Any, kwargs: Any
+) -> Any:
+    if wrapping.is_torch_encoder_layer and args and args[0].is_nested:
+        items = [
+            _run_eagerly(wrapping, site, forward, module, (x[None], *args[1:]), kwargs)[0]
+            for x in args[0].unbind()
+        ]
+        return torch.nested.as_nested_tensor(items)
+    calls = this_thread.calls
+    result = run_at(site if wrapping.watches else None, forward, (*module, *args), kwargs)
+    if wrapping.writes_out and this_thread.calls == calls:
+        site.miss(_WRITTEN_OUT.format(wrapping.writes_out))
+    is_idle = wrapping.is_root and not site.caller.notices.met_attention
+    # Compiled parts may run graphs that another model compiled, and on a GPU they count no calls.
+    if is_idle and not (module and any(map(is_compiled, module[0].modules()))):
+        site.caller.expect_attention()
+    return result

@@ -1,0 +1,1 @@
+"""A precision for each layer, and the measurements that choose it."""

@@ -1,0 +1,30 @@
+"""What each precision means. Every backend, and the emulation, gets its formats and limits here."""
+
+import math
+from typing import NamedTuple
+
+
+class Recipe(NamedTuple):
+    scores: str  # The format in which Q and K start: "int8", "int16" or "fp8".
+    values: str  # The format of the weights and V.
+    # The most RMS noise on a score, in natural units, before a finer format takes over. It becomes
+    # about as much relative error in the output.
+    noise_limit: float
+    # A head with fewer outputs follows FINEST: the errors of 8 bits would not average out.
+    fewest_outputs: int = 0
+
+
+FINEST = Recipe("int16", "int16", 0.005)
+RECIPES = {
+    "auto": Recipe("int8", "int8", 0.05, fewest_outputs=1024),
+    "int8": Recipe("int8", "int8", math.inf),
+    "int16": FINEST,
+    "fp8": Recipe("fp8", "fp8", 0.05),  # The limit is for the integers that hold the FP8 values.
+}
+PRECISIONS = (*RECIPES, "exact")
+
+# On a GPU, auto's weights and values are FP8, and use up the rest of the error that it allows.
+NOISE_LIMIT_BESIDE_FP8 = 0.03
+
+# A key whose bias is this low for every query may be padding, and stays out of the statistics.
+PADDING_BIAS = -1000.0

@@ -1,0 +1,114 @@
+"""What attn8 needs of torch's private interface. Each name here has a test of its own."""
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map as tree_map
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Other libraries replace the attribute of torch.nn.functional; a mode is shown this one.
+builtin_sdpa: Callable[..., torch.Tensor] = torch._C._nn.scaled_dot_product_attention
+
+# The stack of function modes. These are single C calls, which Ctrl-C cannot cut in half.
+mode_count: Callable[[], int] = torch._C._len_torch_function_stack
+mode_at: Callable[[int], Any] = torch._C._get_function_stack_at
+push_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
+pop_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
+
+subclasses_disabled: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+
+# That function, less its check for modes. torch.overrides.redispatch_function does the same, but
+# not under torch.compile, nor in every torch that attn8 supports.
+multi_head_body = types.FunctionType(
+    functional.multi_head_attention_forward.__code__,
+    {name: x for name, x in vars(functional).items() if name != "__name__"}
+    | {"has_torch_function": lambda _: False},
+    argdefs=functional.multi_head_attention_forward.__defaults__,
+)
+
+# What nn.DataParallel calls on each module to copy it.
+REPLICATE = "_replicate_for_data_parallel"
+
+
+def run_while_tracing(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without the seconds that importing Dynamo takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def is_transformed() -> bool:
+    """Whether vmap, grad or another transform of torch.func is at work."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def is_traced() -> bool:
+    """Whether something other than a kernel is to receive torch's operators."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
+
+
+def in_forward_differentiation() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def in_differentiated_function() -> bool:
+    """Whether this is the forward of an autograd.Function with an input that needs gradients.
+
+    Gradients are off there, yet the pass belongs to training: reentrant checkpointing works so.
+    """
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return False
+    apply = torch.autograd.Function.apply.__code__
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code is apply and any(
+            isinstance(x, torch.Tensor) and x.requires_grad for x in frame.f_locals["args"]
+        ):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_fake(x: torch.Tensor) -> bool:
+    return isinstance(x, torch._subclasses.FakeTensor)
+
+
+def tensor_without_data(cls: Any, shape: tuple[int, ...], like: torch.Tensor) -> Any:
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def is_compile_shell(module: nn.Module) -> bool:
+    """Whether this is what torch.compile(module) returns."""
+    return "_orig_mod" in module._modules
+
+
+def without_compile_shells(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return is_compile_shell(module) or module._compiled_call_impl is not None
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def remove_pre_hook(module: nn.Module, hook: object) -> None:
+    """A hook's handle does not survive a copy of the module."""
+    for key in [key for key, other in module._forward_pre_hooks.items() if other is hook]:
+        del module._forward_pre_hooks[key]
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
