@@ -223,10 +223,10 @@ NB_MODULE(_native, module) {
       .def("__init__", make_precision, "usual"_a, "fewest_outputs"_a, "for_few_outputs"_a,
            "padding_bias"_a);
   nb::class_<Call>(module, "Call")
-      .def(nb::init<const std::string&, const Precision&, Tensor, Tensor, Tensor,
-                    OptionalEncoding, OptionalEncoding, OptionalEncoding, double, float,
-                    OptionalTensor, OptionalTensor, Reach, Reach, bool, OptionalTensor,
-                    OptionalTensor, bool, Offsets, Offsets, std::tuple<int, int, int>>(),
+      .def(nb::init<const std::string&, const Precision&, Tensor, Tensor, Tensor, OptionalEncoding,
+                    OptionalEncoding, OptionalEncoding, double, float, OptionalTensor,
+                    OptionalTensor, Reach, Reach, bool, OptionalTensor, OptionalTensor, bool,
+                    Offsets, Offsets, std::tuple<int, int, int>>(),
            "isa"_a, "precision"_a, "query"_a, "key"_a, "value"_a, "query_encoding"_a = nb::none(),
            "key_encoding"_a = nb::none(), "value_encoding"_a = nb::none(), "scale"_a = 1.0,
            "softcap"_a = 0.0f, "mask"_a = nb::none(), "sinks"_a = nb::none(), "left"_a = nb::none(),

@@ -80,7 +80,8 @@ void Head::take_statistics(Scratch& scratch) {
     return sample_moments(*problem_->kernel, rows, tokens, scratch.work.data());
   };
   std::vector<KeyBits> keys;
-  if (problem_->mask.given && problem_->mask.dtype != Dtype::kBool) keys = seen_keys(problem_->precision.padding_bias);
+  if (problem_->mask.given && problem_->mask.dtype != Dtype::kBool)
+    keys = seen_keys(problem_->precision.padding_bias);
   if (std::ranges::all_of(keys, [](KeyBits bits) { return bits == 0; })) keys = present_;
 
   std::vector<KeyBits> queries(ceil_div(sequence().queries, kTile));

@@ -47,6 +47,10 @@ def is_transformed() -> bool:
     return bool(torch._C._are_functorch_transforms_active())
 
 
+def is_jit_tracing() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._get_tracing_state() is not None
+
+
 def is_traced() -> bool:
     """Whether something other than a kernel is to receive torch's operators."""
     return bool(

@@ -14,7 +14,7 @@ from attn8.backends.tuning import MEASURED_SLOWER
 from attn8.numerics.exact import exact
 from attn8.spec.options import why_not_honoured
 from attn8.spec.problem import Problem
-from attn8.torch_private import in_differentiated_function, run_while_tracing
+from attn8.torch_private import in_differentiated_function, is_jit_tracing, run_while_tracing
 
 # With fewer, no number of float keys repays quantizing them.
 _FEWEST_QUERIES = 16
@@ -112,7 +112,7 @@ def training_reason(problem: Problem) -> str | None:
 
 def tracing_reason() -> str | None:
     """Why the graph that is being recorded could not hold attn8's operator."""
-    if torch.jit.is_tracing():
+    if is_jit_tracing():
         return "torch.jit.trace and ONNX cannot hold its operator"
     if torch.compiler.is_compiling() and _is_exporting_onnx():
         return "ONNX cannot hold its operator"

@@ -77,14 +77,14 @@ def note_exact(reason: str | None, shapes: Iterable[Sequence[int]], caller: Call
         caller.count(reason or BY_CHOICE)
     if _recorders.open:
         query, key, value = map(tuple, shapes)
-        note(Call("torch", "exact", reason, None, query, key, value, caller and caller.name))
+        note(Call("torch", "exact", reason, None, query, key, value, caller.name if caller else None))
 
 
 def note_decision(decision: Decision, problem: Problem, caller: Caller | None) -> None:
     if caller is not None:
         caller.count(None if decision.backend else decision.reason or BY_CHOICE)
     if _recorders.open:
-        note(call_of(decision, problem, caller and caller.name))
+        note(call_of(decision, problem, caller.name if caller else None))
 
 
 def call_of(decision: Decision, problem: Problem, module: str | None) -> Call:

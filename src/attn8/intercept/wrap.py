@@ -151,7 +151,8 @@ def keep_unfused(module: nn.Module, args: Any) -> None:
 
 
 def run_forward(wrapping: Wrapping, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    forward, module = inner, ()
+    forward = inner
+    module: tuple[nn.Module, ...] = ()
     if type(inner) is ClassForward:
         module = (inner.module(),)
         forward = type(module[0]).forward

@@ -6,7 +6,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from attn8.spec.problem import Problem
-from attn8.torch_private import in_forward_differentiation, is_traced
+from attn8.torch_private import in_forward_differentiation, is_jit_tracing, is_traced
 
 _SCORES_PER_BLOCK = 2**22
 _FEWEST_ROWS = 32
@@ -17,7 +17,7 @@ _ROWS_UNDER_A_WINDOW = 256
 def blocks(problem: Problem) -> list[tuple[slice, slice]]:
     """Ranges of queries, each with the keys that its band touches."""
     batch, heads, queries, _ = problem.query.data.shape
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or is_jit_tracing():
         return [(slice(0, queries), slice(0, problem.keys))]
     left, right, span, most_rows = problem.left, problem.right, problem.keys, queries
     if left is not None and right is not None:

@@ -20,7 +20,7 @@ from attn8.intercept.wrap import site_of
 _MARKED = {name: "".join(list(name)) for name in ("sdpa", "eager")}
 
 _resolve = PreTrainedModel.get_correct_attn_implementation
-_post_init = PreTrainedModel.post_init
+_post_init: Any = PreTrainedModel.post_init
 _set_implementation = PreTrainedModel.set_attn_implementation
 
 

@@ -1,0 +1,100 @@
+"""Tries every route into every transformers model type, and writes the table of the docs.
+
+python -m architectures.sweep TABLE [KIND...]
+"""
+
+import multiprocessing
+import os
+import re
+import resource
+import sys
+import traceback
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+import transformers
+
+from architectures import routes, tiny
+from attn8.spec.files import write_atomically
+
+_MOST_BYTES = 8 << 30  # Some default configs ask for far more than the machine has.
+_CAUSES = {
+    "written out": "writes its attention out",
+    "no attention met": "met no attention",
+    "own function": "own attention function",
+    "unknown keyword": "does not know",
+    "weights returned": "weights",
+}
+_INTRODUCTION = """\
+# Architectures
+
+`make architectures` writes this page. It builds each text, vision and audio model type of
+transformers {version} from a tiny config with random weights, and calls it plainly, with padding
+on either side, with `logits_to_keep` and through `generate`. Every call that attn8 can take goes
+to the int16 kernel, and each output must be within {bound:.0%} of the model's own.
+
+The routes are `apply` on `sdpa`, `apply` on `eager`, and `attn_implementation="attn8"`. A route
+that the model itself lacks is left out. Where a model is not wholly accelerated, a warning gives
+the cause. Models that take both text and media are mostly tried on text alone.
+
+| Result | Cause | Types | Names (routes, where they differ) |
+|---|---|---|---|
+"""
+
+
+def examine(kind):
+    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    found, verdicts = tiny.find(kind), {}
+    for route in routes.ROUTES if found else ():
+        try:
+            verdicts[route] = routes.verdict(kind, found, route)
+        except Exception:
+            verdicts[route] = "WRONG", [traceback.format_exc(limit=-3)]
+    return kind, {route: verdict for route, verdict in verdicts.items() if verdict}
+
+
+def _cause(reasons):
+    causes = {next((x for x in _CAUSES if re.search(_CAUSES[x], why)), why) for why in reasons}
+    return ", ".join(sorted(causes))
+
+
+def page(results):
+    rows = defaultdict(list)
+    for kind, verdicts in sorted(results.items()):
+        by_outcome = defaultdict(list)
+        for route, (verdict, reasons) in verdicts.items():
+            by_outcome[verdict, _cause(reasons)].append(route)
+        for outcome, own in by_outcome.items():
+            rows[outcome].append(kind if len(by_outcome) == 1 else f"{kind} ({', '.join(own)})")
+        if not verdicts:
+            rows["not tried", "no tiny model ran"].append(kind)
+    order = ["accelerated", "partly", "exact", "refused", "not tried"]
+    lines = [
+        f"| {verdict} | {cause} | {len(names)} | {', '.join(names)} |\n"
+        for (verdict, cause), names in sorted(rows.items(), key=lambda x: (order.index(x[0][0]), x))
+    ]
+    introduction = _INTRODUCTION.format(version=transformers.__version__, bound=routes.BOUND)
+    return introduction + "".join(lines)
+
+
+def main(table, *kinds):
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    results = {}
+    with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
+        for kind, verdicts in pool.imap_unordered(examine, kinds or tiny.kinds()):
+            results[kind] = verdicts
+            print(kind, verdicts, flush=True)
+    wrong = [kind for kind, x in results.items() if any(y[0] == "WRONG" for y in x.values())]
+    if wrong:
+        sys.exit(f"wrong: {' '.join(wrong)}")
+    if not kinds:
+        write_atomically(Path(table), page(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
