@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 INSTALL = $(BIN)/pip install --constraint constraints.txt
 
-.PHONY: demo test lint format sanitize package-check isa-proof gpu-proof gpu-check lpips-check clean
+.PHONY: demo test lint format sanitize package-check isa-proof gpu-proof gpu-check lpips-check \
+	architectures clean
 
 demo: $(VENV)/eval.installed
 	$(BIN)/attn8 demo $(ARGS)
@@ -26,6 +27,10 @@ format: $(VENV)/dev.installed
 
 sanitize package-check: $(VENV)/dev.installed
 	scripts/$@.sh $(abspath $(BIN))
+
+# Every route into every transformers model type. Writes the table in the docs.
+architectures: $(VENV)/dev.installed
+	PYTHONPATH=tests $(BIN)/python -m architectures.sweep docs/architectures.md $(ARGS)
 
 # The GPU backend without a GPU. By default int16 is left out: auto runs its kernels on wide heads.
 GPU_PROOF_ARGS ?= -k 'not int16'

@@ -1,5 +1,8 @@
 """Small models, and the check that attn8 runs inside one without changing its output."""
 
+import warnings
+from contextlib import contextmanager
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +12,14 @@ from attn8.backends.cpu import machine
 from attn8.numerics.metrics import relative_error
 
 needs_tuned_kernel = pytest.mark.skipif(machine.selected() == "scalar", reason="no tuned kernel")
+
+
+@contextmanager
+def idle_warnings():
+    said = []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield said
+    said += [str(x.message) for x in caught if "attn8 is idle" in str(x.message)]
 
 
 class Attend(nn.Module):

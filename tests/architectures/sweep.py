@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import re
 import resource
+import signal
 import sys
 import traceback
 import warnings
@@ -20,6 +21,7 @@ from architectures import routes, tiny
 from attn8.spec.files import write_atomically
 
 _MOST_BYTES = 8 << 30  # Some default configs ask for far more than the machine has.
+_SECONDS_TO_FIND, _MOST_SECONDS = 30, 900
 _CAUSES = {
     "written out": "writes its attention out",
     "no attention met": "met no attention",
@@ -33,7 +35,9 @@ _INTRODUCTION = """\
 `make architectures` writes this page. It builds each text, vision and audio model type of
 transformers {version} from a tiny config with random weights, and calls it plainly, with padding
 on either side, with `logits_to_keep` and through `generate`. Every call that attn8 can take goes
-to the int16 kernel, and each output must be within {bound:.0%} of the model's own.
+to the int16 kernel, and each output must be within {bound:.0%} of the model's own. The few
+random models that magnify rounding beyond that must meet it with float attention in the kernel's
+place.
 
 The routes are `apply` on `sdpa`, `apply` on `eager`, and `attn_implementation="attn8"`. A route
 that the model itself lacks is left out. Where a model is not wholly accelerated, a warning gives
@@ -48,13 +52,20 @@ def examine(kind):
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    found, verdicts = tiny.find(kind), {}
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(_SECONDS_TO_FIND)
+    try:
+        found = tiny.find(kind)
+    except KeyboardInterrupt:
+        found = None
+    signal.alarm(0)
+    verdicts = {}
     for route in routes.ROUTES if found else ():
         try:
             verdicts[route] = routes.verdict(kind, found, route)
         except Exception:
             verdicts[route] = "WRONG", [traceback.format_exc(limit=-3)]
-    return kind, {route: verdict for route, verdict in verdicts.items() if verdict}
+    return {route: verdict for route, verdict in verdicts.items() if verdict}
 
 
 def _cause(reasons):
@@ -86,9 +97,10 @@ def main(table, *kinds):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     results = {}
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
-        for kind, verdicts in pool.imap_unordered(examine, kinds or tiny.kinds()):
-            results[kind] = verdicts
-            print(kind, verdicts, flush=True)
+        pending = {kind: pool.apply_async(examine, [kind]) for kind in kinds or tiny.kinds()}
+        for kind, result in pending.items():
+            results[kind] = result.get(_MOST_SECONDS)  # A worker that died never answers.
+            print(kind, results[kind], flush=True)
     wrong = [kind for kind, x in results.items() if any(y[0] == "WRONG" for y in x.values())]
     if wrong:
         sys.exit(f"wrong: {' '.join(wrong)}")

@@ -19,15 +19,33 @@ _DEPTHS = {
     r"n_group|topk_group|first_k_dense_replace": 1,
     r"sliding_window|attention_chunk_size|attention_window|local_attention|window_size": 16,
     r"(\w+_)?vocab_size(_per_layer_input)?": 320,
-    r"index_topk": 16,
+    r"index_topk|mamba_d_state|mamba_chunk_size|laurel_rank|hidden_size_per_layer_input": 16,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
+_WIDTH = r"hidden_size|d_model|n_embd|embed_dim|embedding_size|emb_dim|dim|\w+_hidden_size"
+_HEAD_COUNT = r"(num_|n_)(attention_)?heads?|(en|de)coder_(num_)?attention_heads"
 _WIDTHS = {
-    r"hidden_size|d_model|n_embd|embed_dim|embedding_size|emb_dim|dim|\w+_hidden_size": 64,
+    _WIDTH: 64,
     r"word_embed_proj_dim|q_lora_rank|kv_lora_rank": 64,
-    r"(num_|n_)(attention_)?heads?|(en|de)coder_(num_)?attention_heads": 4,
+    _HEAD_COUNT: 4,
     r"(global_)?head_dim|d_kv|d_head|kv_channels|v_head_dim": 16,
     r"qk_(no|ro)pe_head_dim|rotary_dim": 8,
+}
+# Some defaults are None, though the model needs a number.
+_UNSET = {
+    "vocab_size": 320, "num_key_value_heads": 2, "pad_token_id": 0, "num_experts_per_tok": 2,
+    "n_routed_experts": 4, "n_shared_experts": 1, "head_dim": 16,
+}  # fmt: skip
+_HALF_ROTARY = {"partial_rotary_factor": 0.5}
+_SPECIAL = {
+    "bamba": {"attn_layer_indices": [1]},
+    "chameleon": {"vocabulary_map": {"<image>": 310}},
+    "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 64},
+    "glm4v_text": _HALF_ROTARY,
+    "glm4v_moe_text": {"head_dim": 128},
+    "glm_image_text": _HALF_ROTARY,
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
 }
 _PER_LAYER = ("layer_types", "layers_block_type", "block_types", "mlp_layer_types")
 _HEADS = (
@@ -52,6 +70,8 @@ def _shrunk(config, rules, key_heads, keeps_depth):
             changes[name] = {"model_type": old.model_type, **inner}
         elif name == "depths" and old:
             changes[name] = [min(depth, 2) for depth in old]
+        elif old is None and name in _UNSET and rules.get("fills"):
+            changes[name] = _UNSET[name]
         elif type(old) is not int:
             continue
         elif re.fullmatch(r"num_(\w+_)?(key_value|kv)_heads", name) and key_heads:
@@ -70,14 +90,19 @@ def _shrunk(config, rules, key_heads, keeps_depth):
         layers *= 2 if len(layers) == 1 else 1
         changes |= dict(zip(lists, map(list, zip(*layers, strict=True)), strict=True))
         changes["num_hidden_layers"] = len(layers)
-    return changes
+    return changes | _SPECIAL.get(config.model_type, {})
 
 
 def _recipes(kind):
     usual = transformers.AutoConfig.for_model(kind)
     narrow = _DEPTHS | _WIDTHS
     whole_heads = {rule: n for rule, n in narrow.items() if "head_dim" not in rule}
-    for rules, key_heads in ((narrow, 2), (narrow, 4), (whole_heads, 4), (_DEPTHS, None)):
+    # Sections of a rotary embedding often assume heads of 128.
+    two_heads = _DEPTHS | {_WIDTH: 256, _HEAD_COUNT: 2, "mamba_n_heads": 8}
+    filled = narrow | {"fills": True}
+    for rules, key_heads in (
+        (narrow, 2), (narrow, 4), (filled, 4), (whole_heads, 4), (two_heads, 2), (_DEPTHS, None),
+    ):  # fmt: skip
         for keeps_depth in (False, True):
             yield _shrunk(usual, rules, key_heads, keeps_depth)
     yield {}
@@ -140,6 +165,11 @@ def _inputs(model):
         ],
     }.items():
         others += [{name: x} for x in guesses if name in takes]
+    if "grid_thw" in takes:  # Patches of two images, end to end.
+        first = next(iter(inspect.signature(model.forward).parameters))
+        for frames in (2, 1):
+            patches = torch.randn(128, 3 * frames * vision.patch_size**2)
+            others.append({first: patches, "grid_thw": torch.tensor([[1, 8, 8]] * 2)})
     for other in [*others, {}]:
         for given in ({**text, **other}, other):
             if given:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import transformers
+import transformers.models.bert.modeling_bert
 
 import attn8
 import attn8.integrations.transformers
@@ -125,9 +126,7 @@ def test_generate_through_the_8_bit_cache(beams, applied):
     if applied:
         attn8.apply(model)
     with attn8.record() as calls:
-        got = model.generate(
-            **options, past_key_values=attn8.integrations.transformers.Attn8Cache()
-        )
+        got = model.generate(**options, cache=attn8.integrations.transformers.Attn8Cache())
     assert torch.equal(got, want)
     assert [call.precision for call in calls[-90:]] == ["int16"] * 90
 
@@ -139,8 +138,67 @@ def test_the_8_bit_cache_under_soft_cap_and_cropping(applied):
     want, cache = model(TOKENS).logits[:, 60:], attn8.integrations.transformers.Attn8Cache()
     if applied:
         attn8.apply(model)
-    model(TOKENS[:, :65], past_key_values=cache)
+    model(TOKENS[:, :65], cache=cache)
     cache.crop(-5)
-    assert (
-        relative_error(model(TOKENS[:, 60:], past_key_values=cache).logits, want) < BOUNDS["auto"]
-    )
+    assert relative_error(model(TOKENS[:, 60:], cache=cache).logits, want) < BOUNDS["auto"]
+
+
+@pytest.mark.pretrained
+@pytest.mark.filterwarnings("ignore:attn8 is idle")
+@torch.no_grad()
+def test_whisper_goes_on_after_word_timestamps_switch_it_to_eager():
+    model = pretrained("openai/whisper-tiny", transformers.AutoModelForSpeechSeq2Seq)
+    audio, options = torch.randn(1, 80, 3000), {"max_new_tokens": 2, "language": "en"}
+    attn8.apply(model, backend="cpu").generate(audio, return_token_timestamps=True, **options)
+    with attn8.record() as calls:
+        model.generate(audio, **options)
+    assert [call.backend for call in calls[:4]] == ["cpu"] * 4
+
+
+@pytest.mark.filterwarnings("ignore:attn8 is idle")
+def test_generate_batch_on_an_eager_model():
+    def generated(model):
+        out = model.generate_batch(
+            TOKENS.tolist(),
+            transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1, pad_token_id=0),
+            continuous_batching_config=transformers.ContinuousBatchingConfig(
+                num_blocks=16, max_batch_tokens=256
+            ),
+            progress_bar=False,
+        )
+        return sorted(x.generated_tokens for x in out.values())
+
+    model = tiny_causal_lm("gemma2")
+    want = generated(model)
+    assert (generated(attn8.apply(model)), len(want[0])) == (want, 3)
+
+
+def eager_with_a_window(module, query, key, value, attention_mask, scaling, **kwargs):
+    scores = (query @ key.mT * scaling + attention_mask).triu(-30)
+    return (scores.softmax(-1) @ value).transpose(1, 2), None
+
+
+def eager_with_a_temperature(module, query, key, value, attention_mask, scaling, **kwargs):
+    scores = query @ key.mT * scaling * 1.05 + attention_mask
+    return (scores.softmax(-1) @ value).transpose(1, 2), None
+
+
+@pytest.mark.parametrize("function", [eager_with_a_window, eager_with_a_temperature])
+@torch.no_grad()
+def test_an_eager_function_that_differs_runs_itself(function, monkeypatch):
+    monkeypatch.setattr(transformers.models.bert.modeling_bert, "eager_attention_forward", function)
+    config = transformers.BertConfig(hidden_size=48, num_hidden_layers=1, intermediate_size=8)
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
+    want = model(TOKENS, LEFT_PADDED)[0]
+    with pytest.warns(UserWarning, match="computes something that attn8 does not"):
+        assert torch.equal(attn8.apply(model)(TOKENS, LEFT_PADDED)[0], want)
+
+
+@torch.no_grad()
+def test_a_hook_can_read_weights_that_nobody_asked_for():
+    model, seen = tiny_causal_lm("gemma2"), []
+    model.model.layers[0].self_attn.register_forward_hook(lambda *x: seen.append(x[2][1] + 0))
+    model(TOKENS)
+    attn8.apply(model, backend="cpu")(TOKENS)
+    assert attn8.stats(model).low_precision == 2
+    assert torch.equal(*seen)

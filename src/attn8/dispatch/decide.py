@@ -56,7 +56,7 @@ def has_too_few_queries(queries: int, precision: str, requested: str | None) -> 
     return queries < _FEWEST_QUERIES and requested is None and precision not in ("fp8", "exact")
 
 
-def decide(problem: Problem, requested: str | None) -> Decision:
+def decide(problem: Problem, requested: str | None, may_train: bool = True) -> Decision:
     """Raises if the backend that was requested cannot run the problem."""
     if problem.precision == "exact":
         return Decision()
@@ -64,7 +64,7 @@ def decide(problem: Problem, requested: str | None) -> Decision:
     plain = not coded and problem.query_offsets is None
     if plain and has_too_few_queries(problem.queries, problem.precision, requested):
         return Decision(reason=TOO_FEW_QUERIES)
-    if training := training_reason(problem):
+    if may_train and (training := training_reason(problem)):
         if requested is not None:
             raise refusal(requested, training)
         return Decision(reason=training)

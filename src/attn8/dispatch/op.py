@@ -65,7 +65,8 @@ def _attention(*arguments: Any) -> Tensors:
 
 
 def _decide_and_run(problem: Problem, backend: str | None, caller: Caller | None) -> Tensors:
-    decision = decide(problem, backend)
+    # The callers have ruled training out, and a compiled graph always runs as if it were training.
+    decision = decide(problem, backend, may_train=False)
     if caller is not None and decision.reason not in UNREMARKABLE:
         caller.warn(decision.reason or "")
     result = decision.run(problem)

@@ -77,7 +77,9 @@ def note_exact(reason: str | None, shapes: Iterable[Sequence[int]], caller: Call
         caller.count(reason or BY_CHOICE)
     if _recorders.open:
         query, key, value = map(tuple, shapes)
-        note(Call("torch", "exact", reason, None, query, key, value, caller.name if caller else None))
+        note(
+            Call("torch", "exact", reason, None, query, key, value, caller.name if caller else None)
+        )
 
 
 def note_decision(decision: Decision, problem: Problem, caller: Caller | None) -> None:

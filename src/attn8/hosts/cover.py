@@ -1,12 +1,16 @@
 """Gives the modules of a model their sites, and wraps the few that need it."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+from attn8.dispatch.caller import Caller
+from attn8.intercept.outline import Outline
 from attn8.intercept.site import Site
 from attn8.intercept.source import Reading, is_torchs_own, read
 from attn8.intercept.wrap import Wrapping, mark, site_of, unmark
@@ -18,34 +22,71 @@ _DENOISERS = ("unet", "transformer", "controlnet", "denoiser")
 # A TransformerEncoder zeroes its padding only if it sees no mode; its layers must not be fused.
 _TORCH_ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 
+_covering = threading.Lock()
+
 
 def cover(model: Any, site_for: SiteFor) -> None:
     """Replaces any earlier cover. A module whose name gives no site is left alone."""
     uncover(model)
-    hook, roots = _transformers_hook(), denoisers(model)
+    for prefix, root in denoisers(model).items():
+        _cover_tree(root, prefix, site_for)
+
+
+def _cover_tree(root: nn.Module, prefix: str, site_for: SiteFor) -> None:
+    hook, modules = _transformers_hook(), list(_tree(root, prefix))
     watched: dict[str, bool] = {}  # Whether a mode is on inside the module of this name.
-    for name, module in named_modules(model):
+    for index, (name, module) in enumerate(modules):
         watched[name] = under_watch = watched.get(name.rpartition(".")[0], False)
-        is_torchs = is_torchs_own(module)
+        is_root, is_torchs = index == 0, is_torchs_own(module)
+        has_children = any(True for _ in module.children())
         reading = Reading() if is_torchs else read(module)
         reading.names_sdpa |= isinstance(module, nn.MultiheadAttention)
         wraps = (
-            name in roots
+            is_root
             or reading.may_call_sdpa
             or reading.writes_attention_out
             or isinstance(module, _TORCH_ENCODERS)
             # It lifts its parent's mode, which pays where there is more than a few ops.
-            or (under_watch and not is_torchs and any(True for _ in module.children()))
+            or (under_watch and not is_torchs and has_children)
         )
-        site = site_for(name) if wraps or not is_torchs else None
+        # An activation function's module may be one that every model of the process shares.
+        is_bare = not (reading.asks_for_a_function or has_children or list(module.parameters()))
+        site = site_for(name) if wraps or not (is_torchs or is_bare) else None
         if site is None:
             continue
-        wrapping = Wrapping(site, reading.may_call_sdpa, name in roots, hook=hook)
+        wrapping = vars(module).get("_attn8")  # Only a root that is running still has one.
+        if wrapping is None:
+            mark(module, wrapping := Wrapping(site, is_root=is_root, hook=hook), wraps)
+        wrapping.watches = reading.may_call_sdpa
         if reading.writes_attention_out:
             wrapping.writes_out = type(module).__name__
             wrapping.only_writes_out = not (reading.may_call_sdpa or reading.asks_for_a_function)
-        mark(module, wrapping, wraps)
         watched[name] = wrapping.watches if wraps else under_watch
+    root = modules[0][1]
+    if wrapping := vars(root).get("_attn8"):
+        wrapping.outline, wrapping.cover_again = Outline(root), cover_again
+
+
+def cover_again(root: nn.Module) -> None:
+    """A module that has joined the model runs as the nearest one around it does."""
+    own: Site = vars(root)["_attn8"].site
+    prefix = own.caller.name or ""
+    with _covering:
+        modules = dict(_tree(root, prefix))
+        sites = {name: site for name, module in modules.items() if (site := site_of(module))}
+
+        def site_for(name: str) -> Site:
+            around = name
+            while around and around not in sites:
+                around = around.rpartition(".")[0]
+            site = sites.get(around, own)
+            return (
+                site if around == name else replace(site, caller=Caller(name, own.caller.notices))
+            )
+
+        for module in list(modules.values())[1:]:
+            unmark(module)
+        _cover_tree(root, prefix, site_for)
 
 
 def uncover(model: Any) -> None:
@@ -87,9 +128,13 @@ def _restore_config(module: nn.Module) -> None:
 def named_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
     """The modules that `apply` reaches, named as they are without torch.compile."""
     for prefix, root in denoisers(model).items():
-        for name, module in root.named_modules(prefix=prefix):
-            if not is_compile_shell(module):
-                yield without_compile_shells(name), module
+        yield from _tree(root, prefix)
+
+
+def _tree(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, module in root.named_modules(prefix=prefix):
+        if not is_compile_shell(module):
+            yield without_compile_shells(name), module
 
 
 def denoisers(model: Any) -> dict[str, nn.Module]:

@@ -176,8 +176,9 @@ def _step(target: Any, step: str) -> list[Any]:
     static = inspect.getattr_static(target, step, _UNKNOWN)
     if isinstance(static, property | functools.cached_property) or target is _UNKNOWN:
         return [_UNKNOWN]
-    if static is _UNKNOWN and not isinstance(target, nn.Module):
-        return [_UNKNOWN]
+    if static is _UNKNOWN:
+        children = target.named_children() if isinstance(target, nn.Module) else ()
+        return [dict(children).get(step, _UNKNOWN)]
     return [getattr(target, step, _UNKNOWN)]
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from attn8.intercept.mode import Interceptor, run_at
+from attn8.intercept.outline import Outline
 from attn8.intercept.site import Site, this_thread
 from attn8.torch_private import REPLICATE, is_compiled, remove_pre_hook
 
@@ -38,6 +39,9 @@ class Wrapping:
     replaced: Forward | None = None  # The instance's own forward, if it had one.
     is_multi_head: bool = False
     is_torch_encoder_layer: bool = False
+    # A root's: what it looked like, and what to call with it once it looks otherwise.
+    outline: Outline | None = None
+    cover_again: Callable[[nn.Module], None] | None = None
     version: int = _VERSION
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -60,6 +64,7 @@ class ClassForward:
     def __init__(self, module: nn.Module) -> None:
         attributes = vars(module)
         self._class, self._attributes = type(module), attributes
+        self._namespaces = [vars(base) for base in self._class.__mro__]
         self._module = weakref.ref(module, lambda _: _let_go(attributes))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,6 +76,15 @@ class ClassForward:
             module = object.__new__(self._class)
             object.__setattr__(module, "__dict__", self._attributes)
         return module
+
+    def function(self, module: nn.Module) -> Forward:
+        if not torch.compiler.is_compiling():
+            return type(module).forward
+        # Dynamo reads no attribute of a class that is allowed in its graphs, as diffusers' are.
+        for namespace in self._namespaces:
+            if "forward" in namespace:
+                break
+        return namespace["forward"]  # type: ignore[no-any-return]
 
     def replicate(self) -> nn.Module:
         """nn.DataParallel's copies would otherwise all run the original's weights."""
@@ -138,7 +152,7 @@ def unmark(module: nn.Module) -> None:
         del attributes["forward"]
         if wrapping.replaced is not None:
             attributes["forward"] = wrapping.replaced
-    wrapping.site = None
+    wrapping.site = wrapping.outline = None
 
 
 def site_of(module: Any) -> Site | None:
@@ -155,7 +169,7 @@ def run_forward(wrapping: Wrapping, inner: Any, /, *args: Any, **kwargs: Any) ->
     module: tuple[nn.Module, ...] = ()
     if type(inner) is ClassForward:
         module = (inner.module(),)
-        forward = type(module[0]).forward
+        forward = inner.function(module[0])
     site = wrapping.site
     if site is None:
         return forward(*module, *args, **kwargs)
@@ -196,6 +210,11 @@ def _run_eagerly(
             for x in args[0].unbind()
         ]
         return torch.nested.as_nested_tensor(items)
+    if wrapping.cover_again is not None and module:
+        if wrapping.outline is None:
+            wrapping.outline = Outline(module[0])
+        elif wrapping.outline.has_changed():
+            wrapping.cover_again(module[0])
     calls = this_thread.calls
     result = run_at(site if wrapping.watches else None, forward, (*module, *args), kwargs)
     if wrapping.writes_out and this_thread.calls == calls:

@@ -1,0 +1,33 @@
+"""A part of `make architectures`: the types that have gone wrong, and a seeded sample."""
+
+import random
+
+import pytest
+
+from architectures import routes, tiny
+from models import needs_tuned_kernel
+
+pytestmark = [needs_tuned_kernel, pytest.mark.filterwarnings("ignore")]
+
+ACCELERATED = ["llama", "gemma2", "gemma4_text", "gpt_oss", "t5", "bert", "vit", "wav2vec2"]
+OTHERS = ["bloom", "mpnet", "longformer", "xlm", "deepseek_v32"]
+
+
+def verdicts(kind):
+    """Raises if a route is wrong, or idle without a word."""
+    found = tiny.find(kind)
+    return {x[0] for route in routes.ROUTES if found and (x := routes.verdict(kind, found, route))}
+
+
+@pytest.mark.parametrize("kind", ACCELERATED)
+def test_every_route_reaches_the_kernel(kind):
+    assert verdicts(kind) == {"accelerated"}
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_unusual_attention_stays_right(kind):
+    assert verdicts(kind) - {"refused"}
+
+
+def test_a_seeded_sample():
+    assert sum(bool(verdicts(kind)) for kind in random.Random(0).sample(tiny.kinds(), 16)) >= 8

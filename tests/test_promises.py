@@ -1,0 +1,51 @@
+"""Programs and files of each release keep working."""
+
+import importlib
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import attn8
+from attn8.numerics.metrics import relative_error
+
+DATA = Path(__file__).with_name("data")
+RELEASED = json.loads((DATA / "interface-v1.json").read_text())
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_call_still_binds(name):
+    """The file has each public callable's parameters: name, kind and default."""
+    module, path = name.split(":")
+    target = importlib.import_module(module)
+    for step in path.split("."):
+        target = getattr(target, step)
+    now = [
+        [x.name, x.kind.name, repr(x.default)]
+        for x in inspect.signature(target).parameters.values()
+    ]
+    positional = [x for x in RELEASED[name] if "POSITIONAL" in x[1]]
+    assert now[: len(positional)] == positional
+    assert [x for x in RELEASED[name] if x not in now] == []
+    added = [x for x in now if x not in RELEASED[name]]
+    assert all(x[2] != repr(inspect.Parameter.empty) or "VAR" in x[1] for x in added)
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("pickles-v*.pt")), ids=lambda path: path.stem)
+@torch.no_grad()
+def test_stored_models_plans_and_caches_open_whole(path):
+    stored = torch.load(path, weights_only=False)
+    model = stored["model"]
+    with attn8.record() as calls:
+        assert relative_error(model(stored["input"]), stored["output"]) < 1e-3
+    assert [(x.module, x.precision) for x in calls] == [
+        ("layers.0.self_attn", "int16"),
+        ("layers.1.self_attn", "exact"),
+    ]
+    assert attn8.stats(model).low_precision == 1
+    assert str(stored["calls"]).count("self_attn") == 2
+    assert relative_error(stored["cache"].attend(stored["query"]), stored["attended"]) < 0.02
+    assert "a" in stored["plan"].precisions
+    assert not any("forward" in vars(module) for module in attn8.remove(model).modules())

@@ -1,0 +1,132 @@
+"""When a new torch changes one of its private names, the test of that name says so."""
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from attn8 import torch_private as private
+
+X = torch.ones(1, 1, 2, 4)
+
+
+class Spy(TorchFunctionMode):
+    def __init__(self):
+        self.seen = []
+
+    def __torch_function__(self, func, _, args=(), kwargs=None):
+        self.seen.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+def answer_under(run, question):
+    answers = []
+    run(lambda x: answers.append(question()) or x + 1)
+    return answers[0]
+
+
+def test_a_mode_is_shown_builtin_sdpa():
+    with Spy() as spy:
+        nn.functional.scaled_dot_product_attention(X, X, X)
+    assert spy.seen == [private.builtin_sdpa]
+
+
+def test_the_stack_of_modes():
+    private.push_mode(spy := Spy())
+    state = private.mode_count(), private.mode_at(0), X.neg()
+    assert private.pop_mode() is spy
+    assert (*state[:2], private.mode_count(), spy.seen) == (1, spy, 0, [torch.Tensor.neg])
+
+
+def test_multi_head_body_shows_its_sdpa():
+    layer, x = nn.MultiheadAttention(4, 1), torch.randn(3, 1, 4)
+    weights = (layer.in_proj_weight, layer.in_proj_bias, None, None, False, 0.0)
+    with Spy() as spy:
+        out, _ = private.multi_head_body(
+            x, x, x, 4, 1, *weights, *layer.out_proj.parameters(), need_weights=False
+        )
+    assert private.builtin_sdpa in spy.seen
+    torch.testing.assert_close(out, layer(x, x, x)[0])
+
+
+def test_run_while_tracing():
+    runs = []
+
+    @private.run_while_tracing
+    def count():
+        runs.append(1)
+        return 2
+
+    compiled = torch.compile(lambda x: x * count(), fullgraph=True, backend="eager")
+    assert (compiled(X).sum(), compiled(X).sum(), runs) == (16, 16, [1])
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace")
+@pytest.mark.parametrize(
+    ("question", "run"),
+    [
+        (private.is_transformed, lambda f: torch.vmap(f)(X)),
+        (private.is_traced, lambda f: torch.vmap(f)(X)),
+        (private.is_traced, lambda f: torch.fx.experimental.proxy_tensor.make_fx(f)(X)),
+        (private.is_traced, lambda f: torch.jit.trace(f, X)),
+        (private.is_jit_tracing, lambda f: torch.jit.trace(f, X)),
+        (private.in_forward_differentiation, lambda f: torch.func.jvp(f, (X,), (X,))),
+        (
+            private.in_differentiated_function,
+            lambda f: checkpoint(f, X.clone().requires_grad_(), use_reentrant=True),
+        ),
+    ],
+)
+def test_what_is_at_work(question, run):
+    with torch.no_grad():
+        assert not question()
+    assert answer_under(run, question)
+
+
+def test_is_fake():
+    assert private.is_fake(FakeTensorMode().from_tensor(X))
+    assert not private.is_fake(X)
+
+
+def test_a_tensor_without_data():
+    class Hollow(torch.Tensor):
+        __torch_function__ = __torch_dispatch__ = classmethod(lambda *_: "caught")
+
+    hollow = private.tensor_without_data(Hollow, (2**20, 2**20), X)
+    with private.subclasses_disabled():
+        assert hollow.shape == (2**20, 2**20)
+    assert hollow.shape == "caught"
+    assert private.tree_map(str, {"a": [1]}) == {"a": ["1"]}
+
+
+def test_compiled_modules():
+    model = nn.Sequential(nn.Linear(1, 1))
+    shell = torch.compile(model)
+    assert (private.is_compile_shell(shell), private.is_compiled(model)) == (True, False)
+    assert [private.without_compile_shells(name) for name, _ in shell.named_modules()][1:] == [
+        "",
+        "0",
+    ]
+    model.compile()
+    assert (private.is_compile_shell(model), private.is_compiled(model)) == (False, True)
+
+
+def test_children_of():
+    children = private.children_of(model := nn.Sequential())
+    assert children == dict(model.append(nn.ReLU()).named_children())
+
+
+def test_hooks_and_replicas():
+    layer = nn.Identity()
+    layer.register_forward_pre_hook(pytest.fail)
+    private.remove_pre_hook(layer, pytest.fail)
+    assert layer(X) is X
+    assert not private.has_forward_hooks(layer)
+    layer.register_forward_hook(print)
+    assert private.has_forward_hooks(getattr(layer, private.REPLICATE)())
+
+
+def test_argument_names():
+    assert private.argument_names(torch.ops.aten.mm.default) == ["self", "mat2"]
