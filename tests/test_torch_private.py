@@ -113,11 +113,6 @@ def test_compiled_modules():
     assert (private.is_compile_shell(model), private.is_compiled(model)) == (False, True)
 
 
-def test_children_of():
-    children = private.children_of(model := nn.Sequential())
-    assert children == dict(model.append(nn.ReLU()).named_children())
-
-
 def test_hooks_and_replicas():
     layer = nn.Identity()
     layer.register_forward_pre_hook(pytest.fail)

@@ -91,12 +91,6 @@ def tensor_without_data(cls: Any, shape: tuple[int, ...], like: torch.Tensor) ->
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
 
-def children_of(module: nn.Module) -> dict[str, Any]:
-    """The module's own table, which shows later changes."""
-    children: Any = module._modules
-    return children if isinstance(children, dict) else {}  # TorchScript has a view instead.
-
-
 def is_compile_shell(module: nn.Module) -> bool:
     """Whether this is what torch.compile(module) returns."""
     return "_orig_mod" in module._modules

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from attn8.dispatch.decide import TOO_FEW_QUERIES
 from attn8.torch_private import run_while_tracing
 
 _NO_ATTENTION = (
@@ -56,6 +57,7 @@ class Caller:
     def __init__(self, name: str | None = None, notices: Notices | None = None) -> None:
         self.name, self.notices = name, notices or Notices()
         self.low_precision = 0
+        self.short_calls = 0  # Counted apart and under the interpreter's lock alone, for speed.
         self.reasons: Counter[str] = Counter()
         key = os.urandom(_KEY_BYTES)  # A saved graph takes its tags to other processes.
         text = (name or "").encode().ljust(_TAG_BYTES - _KEY_BYTES, b"\0") + key
@@ -141,5 +143,5 @@ def total(callers: Iterable[Caller]) -> Stats:
     with _lock:
         for caller in callers:
             low_precision += caller.low_precision
-            reasons += caller.reasons
+            reasons += caller.reasons + Counter({TOO_FEW_QUERIES: caller.short_calls})
     return Stats(low_precision, reasons.total(), dict(reasons.most_common()))

@@ -50,10 +50,10 @@ class Decision:
             ) from error
 
 
-def has_too_few_queries(queries: int, precision: str, requested: str | None) -> bool:
+def fewest_queries(precision: str, requested: str | None) -> int:
     """The first rule for a batch of float tensors. Short calls ask it before they are described."""
     # FP8 is asked for to judge it, not for its speed.
-    return queries < _FEWEST_QUERIES and requested is None and precision not in ("fp8", "exact")
+    return _FEWEST_QUERIES if requested is None and precision not in ("fp8", "exact") else 0
 
 
 def decide(problem: Problem, requested: str | None, may_train: bool = True) -> Decision:
@@ -62,7 +62,7 @@ def decide(problem: Problem, requested: str | None, may_train: bool = True) -> D
         return Decision()
     coded = problem.key.descale is not None and problem.value.descale is not None
     plain = not coded and problem.query_offsets is None
-    if plain and has_too_few_queries(problem.queries, problem.precision, requested):
+    if plain and problem.queries < fewest_queries(problem.precision, requested):
         return Decision(reason=TOO_FEW_QUERIES)
     if may_train and (training := training_reason(problem)):
         if requested is not None:

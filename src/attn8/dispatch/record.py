@@ -52,7 +52,7 @@ class _Recorders(threading.local):
     open: tuple[Calls, ...] = ()
 
 
-_recorders = _Recorders()
+recorders = _Recorders()
 
 
 @contextmanager
@@ -60,14 +60,14 @@ def record() -> Iterator[Calls]:
     """Lists the attention calls that this thread makes through attn8, and where each ran."""
     calls = Calls()
     try:
-        _recorders.open = (*_recorders.open, calls)
+        recorders.open = (*recorders.open, calls)
         yield calls
     finally:
-        _recorders.open = tuple(other for other in _recorders.open if other is not calls)
+        recorders.open = tuple(other for other in recorders.open if other is not calls)
 
 
 def note(call: Call) -> None:
-    for calls in _recorders.open:
+    for calls in recorders.open:
         calls.append(call)
 
 
@@ -75,17 +75,21 @@ def note_exact(reason: str | None, shapes: Iterable[Sequence[int]], caller: Call
     """Counts and records a call that ran exactly. The shapes are read only for a record."""
     if caller is not None:
         caller.count(reason or BY_CHOICE)
-    if _recorders.open:
-        query, key, value = map(tuple, shapes)
-        note(
-            Call("torch", "exact", reason, None, query, key, value, caller.name if caller else None)
-        )
+    if recorders.open:
+        record_exact(reason, shapes, caller)
+
+
+def record_exact(
+    reason: str | None, shapes: Iterable[Sequence[int]], caller: Caller | None
+) -> None:
+    query, key, value = map(tuple, shapes)
+    note(Call("torch", "exact", reason, None, query, key, value, caller.name if caller else None))
 
 
 def note_decision(decision: Decision, problem: Problem, caller: Caller | None) -> None:
     if caller is not None:
         caller.count(None if decision.backend else decision.reason or BY_CHOICE)
-    if _recorders.open:
+    if recorders.open:
         note(call_of(decision, problem, caller.name if caller else None))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from attn8.dispatch.decide import TOO_FEW_QUERIES, has_too_few_queries
+from attn8.dispatch.decide import TOO_FEW_QUERIES, fewest_queries
 from attn8.dispatch.record import note_exact
 from attn8.numerics.sdpa import nan_may_be_misplaced, sdpa
 from attn8.torch_private import is_traced
@@ -35,7 +35,7 @@ def short_call(
     if not (
         len(shape) == len(key_shape) == 4
         and shape[2]
-        and has_too_few_queries(shape[2], precision, None)
+        and shape[2] < fewest_queries(precision, None)
     ):
         return None
     if not (

@@ -10,10 +10,9 @@ from typing import Any
 from torch import nn
 
 from attn8.dispatch.caller import Caller
-from attn8.intercept.outline import Outline
 from attn8.intercept.site import Site
 from attn8.intercept.source import Reading, is_torchs_own, read
-from attn8.intercept.wrap import Wrapping, mark, site_of, unmark
+from attn8.intercept.wrap import Wrapping, mark, outline_of, site_of, unmark
 from attn8.torch_private import is_compile_shell, without_compile_shells
 
 SiteFor = Callable[[str], Site | None]
@@ -57,14 +56,14 @@ def _cover_tree(root: nn.Module, prefix: str, site_for: SiteFor) -> None:
         wrapping = vars(module).get("_attn8")  # Only a root that is running still has one.
         if wrapping is None:
             mark(module, wrapping := Wrapping(site, is_root=is_root, hook=hook), wraps)
-        wrapping.watches = reading.may_call_sdpa
+        wrapping.watches, wrapping.asks = reading.may_call_sdpa, reading.asks_for_a_function
         if reading.writes_attention_out:
             wrapping.writes_out = type(module).__name__
             wrapping.only_writes_out = not (reading.may_call_sdpa or reading.asks_for_a_function)
         watched[name] = wrapping.watches if wraps else under_watch
     root = modules[0][1]
     if wrapping := vars(root).get("_attn8"):
-        wrapping.outline, wrapping.cover_again = Outline(root), cover_again
+        wrapping.outline, wrapping.cover_again = outline_of(root), cover_again
 
 
 def cover_again(root: nn.Module) -> None:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from attn8.cache.cached_tensor import CachedTensor
 from attn8.dispatch.caller import Caller, Notices
-from attn8.dispatch.decide import TOO_FEW_QUERIES, has_too_few_queries
+from attn8.dispatch.decide import TOO_FEW_QUERIES
 from attn8.dispatch.record import note_exact
 from attn8.intercept.site import Site, this_thread
 from attn8.spec.checks import check_method
@@ -71,7 +71,7 @@ def _run_multi_head(site: Site, args: Any, kwargs: dict[str, Any]) -> Any:
         # torch takes a mode off the stack while it handles a call, which hides the SDPA inside.
         return run_at(site, multi_head_body, args, kwargs)
     shapes = tuple(_split_heads(x.shape, args[_HEADS]) for x in args[:3])
-    if not is_traced() and has_too_few_queries(shapes[0][2], site.precision, site.backend):
+    if not is_traced() and shapes[0][2] < site.fewest_queries:
         this_thread.calls += 1
         note_exact(TOO_FEW_QUERIES, shapes, site.caller)
     else:

@@ -1,34 +1,42 @@
 """Notices that a model's modules or their code have changed since they were read."""
 
-from itertools import chain, repeat
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
 from torch import nn
 
-from attn8.torch_private import children_of
+_registrations = [0]  # Of any module with any other, in this process.
+_forward_of = attrgetter("forward")
+
+
+def _count_registration(*_: Any) -> None:
+    _registrations[0] += 1
+
+
+nn.modules.module.register_module_module_registration_hook(_count_registration)
 
 
 class Outline:
-    """Every forward pass asks, so the comparison runs no Python code for each module."""
+    """Every forward pass asks, with cold caches, so the usual answer touches few objects."""
 
-    def __init__(self, root: nn.Module) -> None:
-        modules = list(root.modules())
-        self._families = [children for children in map(children_of, modules) if children]
-        # Less the root's, which hold this object.
-        self._attributes = [vars(module) for module in modules[1:]]
-        self._classes = list({type(module) for module in modules})
-        self._parts = self._read()
+    def __init__(self, root: nn.Module, attending: list[nn.Module]) -> None:
+        self._modules = list(root.modules())[1:]  # Less the root, which holds this object.
+        self._attributes = [vars(module) for module in attending if module is not root]
+        classes = {type(root), *map(type, self._modules)}
+        self._classes = [cls for cls in classes if not cls.__module__.startswith("torch.")]
+        self._forwards, self._registrations = self._read(), _registrations[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the model takes its own.
 
-    def has_changed(self) -> bool:
-        return self._read() != self._parts
+    def differs_from(self, root: nn.Module) -> bool:
+        if self._registrations != _registrations[0]:
+            if list(root.modules())[1:] != self._modules:
+                return True
+            self._registrations = _registrations[0]
+        return self._read() != self._forwards
 
     def _read(self) -> list[Any]:
-        return [
-            *chain.from_iterable(map(dict.values, self._families)),
-            *map(dict.get, self._attributes, repeat("forward")),
-            *map(attrgetter("forward"), self._classes),
-        ]
+        own = map(dict.get, self._attributes, repeat("forward"))
+        return [*map(_forward_of, self._classes), *own]

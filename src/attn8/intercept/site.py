@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attn8.cache.cached_tensor import CachedTensor
 from attn8.dispatch import op
@@ -18,12 +20,12 @@ from attn8.dispatch.decide import (
     UNREMARKABLE,
     decide,
     decide_for_inference,
-    has_too_few_queries,
+    fewest_queries,
     refusal,
     tracing_reason,
     training_reason,
 )
-from attn8.dispatch.record import note_decision, note_exact
+from attn8.dispatch.record import note_decision, note_exact, record_exact, recorders
 from attn8.spec.describe import describe
 from attn8.spec.problem import Problem
 from attn8.torch_private import is_traced
@@ -47,31 +49,37 @@ class Site:
     caller: Caller = field(default_factory=Caller)
     by_name: bool = False  # Whether attn_implementation="attn8" put it there, and not `apply`.
 
+    def __post_init__(self) -> None:
+        self.fewest_queries = fewest_queries(self.precision, self.backend)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "caller" not in state:
             caller = Caller(state["module"] and state["module"].name, _FIRST_RELEASE)
             state = vars(Site(state["precision"], state["backend"], caller))
         vars(self).update(state)
+        self.__post_init__()
 
     def passes(self, query: Any, key: Any, value: Any) -> bool:
-        """Whether the call is the host's, as far as a glance can tell. If so, it is noted."""
-        if is_traced():
-            if reason := tracing_reason():
-                self.miss(reason)
-            return reason is not None
-        if type(query) is not torch.Tensor or type(key) is not torch.Tensor or query.ndim < 2:
-            return False
-        if self.precision == "exact":
-            reason = None
-        elif query.is_nested or not has_too_few_queries(
-            query.size(-2), self.precision, self.backend
-        ):
-            return False
-        else:
-            reason = TOO_FEW_QUERIES
-        this_thread.calls += 1
-        note_exact(reason, map(_shape, (query, key, value)), self.caller)
-        return True
+        """Whether the call is the host's, as far as a glance can tell. If so, it is noted.
+
+        A short call runs with cold caches, where each function that it enters costs microseconds.
+        """
+        if type(query) is type(key) is Tensor and not is_dynamo_compiling() and not query.is_nested:
+            # Under any other tracer, a length that may vary is not an int.
+            queries = query.shape[-2] if query.ndim > 1 else None
+            if type(queries) is int and queries < self.fewest_queries:
+                this_thread.calls += 1
+                self.caller.short_calls += 1
+                if recorders.open:
+                    record_exact(TOO_FEW_QUERIES, map(_shape, (query, key, value)), self.caller)
+                return True
+            if self.precision == "exact":
+                this_thread.calls += 1
+                note_exact(None, map(_shape, (query, key, value)), self.caller)
+                return True
+        if reason := tracing_reason() if is_traced() else None:
+            self.miss(reason)
+        return reason is not None
 
     def attend(
         self,

@@ -31,6 +31,7 @@ _WRITTEN_OUT = "{} writes its attention out as matrix products, which attn8 cann
 class Wrapping:
     site: Site | None  # None once removed, for a wrapper that another library has built upon.
     watches: bool = False  # Whether the module's own code can call SDPA.
+    asks: bool = False  # Whether it asks transformers for an attention function.
     is_root: bool = False
     # The name of a class whose code holds written-out attention, and whether it holds no other.
     writes_out: str | None = None
@@ -77,10 +78,8 @@ class ClassForward:
             object.__setattr__(module, "__dict__", self._attributes)
         return module
 
-    def function(self, module: nn.Module) -> Forward:
-        if not torch.compiler.is_compiling():
-            return type(module).forward
-        # Dynamo reads no attribute of a class that is allowed in its graphs, as diffusers' are.
+    def traceable(self) -> Forward:
+        """Dynamo reads no attribute of a class that is allowed in its graphs, as diffusers' are."""
         for namespace in self._namespaces:
             if "forward" in namespace:
                 break
@@ -160,20 +159,25 @@ def site_of(module: Any) -> Site | None:
     return None if wrapping is None else wrapping.site
 
 
+def outline_of(root: nn.Module) -> Outline:
+    marked = [(x, vars(x)["_attn8"]) for x in root.modules() if "_attn8" in vars(x)]
+    return Outline(root, [x for x, own in marked if own.watches or own.asks or own.writes_out])
+
+
 def keep_unfused(module: nn.Module, args: Any) -> None:
     """A TransformerEncoderLayer with any hook leaves its fused path, even under tracing."""
 
 
 def run_forward(wrapping: Wrapping, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    forward = inner
+    forward, is_compiling = inner, torch.compiler.is_compiling()
     module: tuple[nn.Module, ...] = ()
     if type(inner) is ClassForward:
         module = (inner.module(),)
-        forward = inner.function(module[0])
+        forward = type(module[0]).forward if not is_compiling else inner.traceable()
     site = wrapping.site
     if site is None:
         return forward(*module, *args, **kwargs)
-    if not torch.compiler.is_compiling():
+    if not is_compiling:
         return _run_eagerly(wrapping, site, forward, module, args, kwargs)
 
     # Under tracing a mode does not turn torch's fused attention off, but a query of its own does.
@@ -212,12 +216,14 @@ def _run_eagerly(
         return torch.nested.as_nested_tensor(items)
     if wrapping.cover_again is not None and module:
         if wrapping.outline is None:
-            wrapping.outline = Outline(module[0])
-        elif wrapping.outline.has_changed():
+            wrapping.outline = outline_of(module[0])
+        elif wrapping.outline.differs_from(module[0]):
             wrapping.cover_again(module[0])
     calls = this_thread.calls
     result = run_at(site if wrapping.watches else None, forward, (*module, *args), kwargs)
-    if wrapping.writes_out and this_thread.calls == calls:
+    if this_thread.calls != calls:
+        site.caller.notices.met_attention = True
+    elif wrapping.writes_out:
         site.miss(_WRITTEN_OUT.format(wrapping.writes_out))
     is_idle = wrapping.is_root and not site.caller.notices.met_attention
     # Compiled parts may run graphs that another model compiled, and on a GPU they count no calls.

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
@@ -18,6 +20,7 @@ from attn8.hosts.transformers.eager import run_eager
 from attn8.intercept.mode import run_at
 from attn8.intercept.site import Site, this_thread
 from attn8.intercept.wrap import site_of
+from attn8.torch_private import mode_count
 
 NAME = "attn8"
 # A config keeps one of these only if it was edited by hand, or stored by the first release. No
@@ -43,14 +46,18 @@ def _get_interface(self: Any, attn_implementation: Any, default: Any) -> Any:
 def route(
     name: str, host: Callable[..., Any], is_eager: bool, /, module: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    site = site_of(module) if isinstance(module, torch.nn.Module) else None
+    site = site_of(module) if isinstance(module, Module) else None
     if name in _LEFTOVER_NAMES:
         _refuse_unknown_tensors(kwargs, _BOOKKEEPING)
         site = site or (_LEFTOVER_SITE if name == NAME else None)
     if site is None:
         return host(module, *args, **kwargs)
-    operands = (*args[:3], *[kwargs.get(x) for x in ("query", "key", "value")[len(args) :]])
+    operands = args[:3]
+    if len(operands) < 3:
+        operands += tuple(kwargs.get(x) for x in ("query", "key", "value")[len(args) :])
     if site.passes(*operands):
+        if is_dynamo_compiling() or not mode_count():
+            return host(module, *args, **kwargs)
         return run_at(None, host, (module, *args), kwargs)
     if is_eager:
         return run_eager(site, host, module, args, kwargs)
