@@ -70,3 +70,24 @@ def run_on(isa, monkeypatch):
         return out, lse
 
     monkeypatch.setattr(CpuBackend, "run", run)
+
+
+class Linear:
+    """Stands in for the extension's class."""
+
+    def __init__(self, isa, weights):
+        self.isa, self.weights = isa, torch.from_dlpack(weights)
+
+    def watch(self, weights):
+        pass
+
+    def run(self, x, bias, out, noise_limit, threads):
+        x, bias, out = (y and torch.from_dlpack(y) for y in (x, bias, out))
+        tables = (x, self.weights, bias, out)
+        request = b"".join(
+            encoded(y if y is None else y.reshape(1, 1, -1, y.shape[-1])) for y in tables
+        )
+        command = [*runner(self.isa), "linear", self.isa]
+        reply = subprocess.check_output(command, input=request + struct.pack("f", noise_limit))
+        out.copy_(torch.frombuffer(bytearray(reply[: out.nbytes]), dtype=out.dtype).view(out.shape))
+        return [token for (token,) in struct.iter_unpack("q", reply[out.nbytes :])]

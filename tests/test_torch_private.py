@@ -85,6 +85,20 @@ def test_what_is_at_work(question, run):
     assert answer_under(run, question)
 
 
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_write_clears_the_mark_without_a_copy(mapped):
+    x = torch.frombuffer(bytearray(16), dtype=torch.float32) if mapped else torch.zeros(4)
+    alias = x.view(2, 2)
+    assert private.mark_unwritten(x) != mapped
+    assert not mapped or private.move_to_own_memory(x.untyped_storage()) is not None
+    address = x.data_ptr()
+    assert private.mark_unwritten(x)
+    assert (x + 1).sum() == 4
+    assert private.is_unwritten(x)
+    alias.data[0, 0] = 1
+    assert (private.is_unwritten(x), x[0], x.data_ptr()) == (False, 1, address)
+
+
 def test_is_fake():
     assert private.is_fake(FakeTensorMode().from_tensor(X))
     assert not private.is_fake(X)

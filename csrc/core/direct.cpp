@@ -137,10 +137,10 @@ void run_direct(const Problem& problem, const Outputs& outputs, Threads threads)
   }
   const Partials partials(splits, problem.value_width());
   Team team(problem, threads);
-  team.run(splits, [&](int64_t split, int member) {
+  team.run(splits, [&](int64_t split, int) {
     const RowGroup& group =
         *std::prev(std::ranges::upper_bound(groups, split, {}, &RowGroup::first_partial));
-    attend_split(problem, group, split - group.first_partial, partials, team.scratch(member));
+    attend_split(problem, group, split - group.first_partial, partials, team.scratch());
   });
   team.run(groups.size(), [&](int64_t g, int) {
     for (int r = 0; r < groups[g].count; ++r) merge_row(problem, groups[g], r, partials, outputs);

@@ -35,6 +35,7 @@ struct ValueKernel {
 
 struct Kernel {
   int strip;
+  int slice;  // The most channels that one 8-bit accumulation covers.
   ScoreKernel scores[kScoreFormats];
   ValueKernel values[kValueFormats];
 
@@ -55,6 +56,8 @@ struct Kernel {
   void (*write_output)(const RunningRows&, const OutputRows&, float* work);
 
   void (*attend_direct)(const DirectTile&, DirectRow* rows, int count, float* work);
+
+  void (*multiply_linear)(const LinearBlock&);
 };
 
 }  // namespace attn8

@@ -28,14 +28,14 @@ struct Matrix {
 
 // One head of Q, K or V, a token to a row, with what turns the stored numbers into its values.
 struct Rows {
-  Matrix stored;
+  Matrix stored = {};
   int width = 0;
 
-  Matrix descale;  // One row per block of tokens. Absent for float input.
+  Matrix descale = {};  // One row per block of tokens. Absent for float input.
   int64_t block = 1;
   float zero_point = 0;
 
-  Matrix cos, sin;  // One row per token. Absent without rotary embedding.
+  Matrix cos = {}, sin = {};  // One row per token. Absent without rotary embedding.
   int rotary_width = 0;
   bool interleaved = false;
 };

@@ -38,16 +38,15 @@ template <class Job>
 void run_all(Team& team, const std::vector<int64_t>& counts, Job job) {
   std::vector<int64_t> starts{0};
   for (int64_t count : counts) starts.push_back(starts.back() + count);
-  team.run(starts.back(), [&](int64_t index, int member) {
+  team.run(starts.back(), [&](int64_t index, int) {
     const int64_t h = std::ranges::upper_bound(starts, index) - starts.begin() - 1;
-    job(h, index - starts[h], team.scratch(member));
+    job(h, index - starts[h], team.scratch());
   });
 }
 
 void pack_together(const Problem& problem, std::span<const HeadId> ids, std::span<Head> heads,
                    Team& team) {
-  team.run(ids.size(),
-           [&](int64_t h, int member) { heads[h].begin(problem, ids[h], team.scratch(member)); });
+  team.run(ids.size(), [&](int64_t h, int) { heads[h].begin(problem, ids[h], team.scratch()); });
   std::vector<int64_t> jobs;
   for (const Head& head : heads) jobs.push_back(head.pack_jobs());
   while (std::ranges::any_of(jobs, [](int64_t count) { return count > 0; })) {
@@ -84,7 +83,7 @@ void run_each_alone(const Problem& problem, std::span<const HeadId> ids, const O
   std::vector<Head> heads(team.size());
   team.run(ids.size(), [&](int64_t h, int member) {
     Head& head = heads[member];
-    Scratch& scratch = team.scratch(member);
+    Scratch& scratch = team.scratch();
     head.begin(problem, ids[h], scratch);
     do {
       for (int64_t job = 0; job < head.pack_jobs(); ++job) head.pack(job, scratch);

@@ -9,8 +9,8 @@
 namespace attn8 {
 
 struct Scratch {
-  explicit Scratch(const Problem& problem)
-      : sums_per_strip(round_up(problem.value_width(), kRowAlign) * problem.kernel->strip) {
+  void fit(const Problem& problem) {
+    sums_per_strip = round_up(problem.value_width(), kRowAlign) * problem.kernel->strip;
     work.resize(work_floats(std::max(problem.width(), problem.value_width())));
     sums.resize(kMostStripsPerJob * sums_per_strip);
   }

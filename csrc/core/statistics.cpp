@@ -97,9 +97,6 @@ std::vector<double> channel_sizes(std::span<const Moments> heads, int width) {
   return sizes;
 }
 
-// Fixed but irregular signs, so that the rotation does not gather a regular pattern in one channel.
-double rotation_sign(int channel) { return 0xd1b54a32d192ed03 >> channel % 64 & 1 ? -1 : 1; }
-
 float dot(const float* a, const float* b, int width) {
   double sum = 0;
   for (int c = 0; c < width; ++c) sum += double{a[c]} * b[c];

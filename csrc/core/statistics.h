@@ -11,6 +11,9 @@
 
 namespace attn8 {
 
+// Fixed but irregular signs, so that the rotation does not gather a regular pattern in one channel.
+inline double rotation_sign(int channel) { return 0xd1b54a32d192ed03 >> channel % 64 & 1 ? -1 : 1; }
+
 // Per-channel vectors hold the padded width, with zeros in the padding.
 struct Moments {
   std::vector<float> mean, spread;

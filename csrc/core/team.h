@@ -1,39 +1,28 @@
-// Runs jobs on the host's threads.
+// The threads of one attention call, with their working memory.
 #pragma once
 
-#include <functional>
-#include <memory>
-#include <vector>
-
 #include "core/scratch.h"
+#include "core/threads.h"
 
 namespace attn8 {
 
-// The signature of torch_parallel_for.
-using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
-                                void (*body)(int64_t begin, int64_t end, void* context),
-                                void* context);
-
-struct Threads {
-  ParallelFor parallel_for = nullptr;  // Null for the calling thread alone.
-  int count = 1;
-};
-
 class Team {
  public:
-  using Job = std::function<void(int64_t index, int member)>;
+  Team(const Problem& problem, Threads threads) : problem_(problem), threads_(threads) {}
 
-  Team(const Problem&, Threads);
+  void run(int64_t count, const Job& job) const { run_jobs(threads_, count, job); }
+  int size() const { return threads_.members(); }
 
-  // Runs jobs 0 to count - 1, each on whichever member is free. Rethrows the first exception.
-  void run(int64_t count, const Job&);
-  int size() const { return static_cast<int>(scratch_.size()); }
-  Scratch& scratch(int member);
+  // The calling thread's. It outlasts the call, since fresh pages cost more than a small head.
+  Scratch& scratch() const {
+    thread_local const std::unique_ptr<Scratch> own = std::make_unique<Scratch>();
+    own->fit(problem_);
+    return *own;
+  }
 
  private:
   const Problem& problem_;
-  ParallelFor parallel_for_;
-  std::vector<std::unique_ptr<Scratch>> scratch_;
+  Threads threads_;
 };
 
 }  // namespace attn8

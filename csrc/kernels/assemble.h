@@ -4,6 +4,7 @@
 #include "core/kernel.h"
 #include "kernels/adjust.h"
 #include "kernels/direct.h"
+#include "kernels/linear.h"
 #include "kernels/masks.h"
 #include "kernels/moments.h"
 #include "kernels/pack_tokens.h"
@@ -30,6 +31,7 @@ template <class Narrow, class Wide>
 constexpr Kernel assemble() {
   return {
       .strip = kStrip,
+      .slice = Narrow::kRunTerms,
       .scores = {score_kernel<Narrow>(), score_kernel<Wide>(), score_kernel<Float32>()},
       .values = {value_kernel<Narrow>(), value_kernel<Wide>(), value_kernel<Fp8<Wide>>()},
       .claim_registers = Narrow::claim_registers,
@@ -41,6 +43,7 @@ constexpr Kernel assemble() {
       .adjust = adjust,
       .write_output = write_output,
       .attend_direct = attend_direct,
+      .multiply_linear = multiply_linear<Narrow>,
   };
 }
 

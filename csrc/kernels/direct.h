@@ -6,12 +6,6 @@
 namespace attn8 {
 namespace {
 
-inline float sum_of_lanes(Floats x) {
-  float sum = 0;
-  for (int i = 0; i < kLanes; ++i) sum += x[i];
-  return sum;
-}
-
 // The products of one query with kLanes padded rows.
 inline Floats dot_rows(const float* query, const float* rows, int stride) {
   Floats partial[kLanes] = {}, by_row[kLanes];

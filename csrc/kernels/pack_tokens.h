@@ -161,6 +161,7 @@ Grain pack_tokens(const Tokens& tokens, const Projections& projections, const Co
     const auto [step, squared_norm] = choose_steps<C>(columns, width);
     const Ints finite = squared_norm < kInfinity;
     store(out.steps + offset, finite ? step : splat(kNaN));
+    if (out.squared_norms) store(out.squared_norms + offset, squared_norm);
     largest_step = max(largest_step, finite ? step : Floats{});
     largest_norm = max(largest_norm, finite ? squared_norm : Floats{});
 

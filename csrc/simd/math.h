@@ -105,6 +105,12 @@ inline float largest_magnitude(Floats x) {
   }
 }
 
+inline float sum_of_lanes(Floats x) {
+  float sum = 0;
+  for (int i = 0; i < kLanes; ++i) sum += x[i];
+  return sum;
+}
+
 // A condition that holds in lane i when bit i is set.
 inline Ints lanes_of(uint64_t bits) {
   Ints bit{};

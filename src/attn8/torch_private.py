@@ -83,6 +83,28 @@ def in_differentiated_function() -> bool:
     return False
 
 
+# Whether the storage still has the mark of `mark_unwritten`.
+is_unwritten: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def mark_unwritten(x: torch.Tensor) -> bool:
+    """Makes the storage copy-on-write, if it can be. Its only owner writes without a copy."""
+    try:
+        torch._lazy_clone(x.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+def move_to_own_memory(storage: torch.UntypedStorage) -> Any:
+    """For every tensor on the storage. Returns what holds the old memory, or None if it cannot."""
+    if not hasattr(storage, "_swap_data_ptr_"):
+        return None
+    other = storage.clone()
+    storage._swap_data_ptr_(other)
+    return other
+
+
 def is_fake(x: torch.Tensor) -> bool:
     return isinstance(x, torch._subclasses.FakeTensor)
 

@@ -12,6 +12,7 @@ from attn8.bench.config import KernelCase, ModelCase, checked_config, load_confi
 from attn8.bench.kernel import KernelBench
 from attn8.bench.model import ModelBench
 from attn8.measure.peers import UnavailableError
+from attn8.numerics.metrics import relative_error
 from commands import attn8_command
 from models import tiny_causal_lm
 
@@ -137,3 +138,16 @@ def test_compare_warns_of_another_machine_and_fails_on_a_regression(tmp_path, ca
     assert attn8_command("compare", STORED, STORED, "--fail-on-regression") == 0
     assert attn8_command("compare", STORED, tmp_path / "new.json", "--fail-on-regression") == 1
     assert "the machines differ in CPU name" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("arm", ["linear", "onnxruntime_int8"])
+@torch.no_grad()
+def test_the_arms_with_8_bit_linear_layers(tmp_path, arm):
+    tiny_causal_lm("llama", use_cache=False).save_pretrained(tmp_path)
+    case = ModelCase(name=str(tmp_path), length=20, backend="cpu")
+    bench, plain = ModelBench(case, arm, CPU), ModelBench(case, "sdpa", CPU)
+    assert 1e-3 < relative_error(bench._run(None), plain._run(None)) < 0.25
+    coverage = bench.facts()["coverage"]
+    assert coverage is None or coverage["low_precision"] == 12
+    with pytest.raises(UnavailableError, match="models only"):
+        KernelBench(KernelCase(**SMALL), arm, CPU)

@@ -3,10 +3,12 @@
 //   runner list           the kernels that run here
 //   runner products NAME  checks the integer products
 //   runner attend NAME    reads a problem from stdin, and writes its output and LSE to stdout
+//   runner linear NAME    the same for a linear layer; the tokens to widen follow the output
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
 
+#include "core/linear.h"
 #include "core/schedule.h"
 #include "guarded.h"
 #include "isa/registry.h"
@@ -70,6 +72,15 @@ void attend_from_stdin(const std::string& name) {
     std::fwrite(array.data, 1, bytes_of(array), stdout);
 }
 
+void linear_from_stdin(const std::string& name) {
+  const Array x = read_input(), weights = read_input(), bias = read_input(), out = read_array();
+  const Linear layer(find_kernel(name), weights.matrix(0, 0), weights.shape[2], x.shape[3], {});
+  const std::vector<int64_t> widened =
+      layer.run(x.matrix(0, 0), x.shape[2], bias.matrix(0, 0), out.matrix(0, 0), read<float>(), {});
+  std::fwrite(out.data, 1, bytes_of(out), stdout);
+  std::fwrite(widened.data(), sizeof(int64_t), widened.size(), stdout);
+}
+
 }  // namespace
 }  // namespace attn8
 
@@ -81,5 +92,6 @@ int main(int count, char** arguments) {
     return 0;
   }
   if (std::string(arguments[1]) == "products") return attn8::check_products(arguments[2]) != 0;
-  attn8::attend_from_stdin(arguments[2]);
+  const bool linear = std::string(arguments[1]) == "linear";
+  (linear ? attn8::linear_from_stdin : attn8::attend_from_stdin)(arguments[2]);
 }

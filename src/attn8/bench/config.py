@@ -176,7 +176,7 @@ def parse(kind: type[Settings], settings: dict[str, Any]) -> Settings:
 def checked_config(settings: dict[str, Any]) -> Config:
     config = parse(Config, settings)
     for arm in config.arms:
-        arms.check_name("arm", arm.partition("@")[0], arms.FOR_KERNELS)
+        arms.check_name("arm", arm.partition("@")[0], arms.FOR_BENCHMARKS)
     config.cases()
     return config
 

@@ -106,6 +106,8 @@ def generate(case: KernelCase, device: torch.device) -> Inputs:
 
 def _bind(case: KernelCase, arm: str, x: Inputs) -> Callable[[], Any]:
     coded = [quantize(tensor) for tensor in x.tensors] if case.fp8_inputs else None
+    if arm not in arms.FOR_KERNELS:
+        raise UnavailableError("it is measured on models only")
     if arm in arms.OWN:
         arguments: list[Any] = [*(coded or x.tensors), x.mask, 0.0, x.causal, None, x.grouped]
         options: dict[str, Any] = {"precision": arm, "backend": case.backend}

@@ -16,6 +16,7 @@ from attn8.dispatch.record import record
 from attn8.measure import arms
 from attn8.measure.hub import load_pretrained, quieten_transformers
 from attn8.measure.peers import UnavailableError
+from attn8.measure.runtimes import in_onnxruntime_int8
 from attn8.measure.timing import time_call
 from attn8.measure.usage import sampled
 
@@ -38,13 +39,17 @@ class _TokenClock:
 
 class ModelBench:
     def __init__(self, case: ModelCase, arm: str, device: torch.device) -> None:
-        if arm not in arms.FOR_MODELS:
+        if arm not in (*arms.FOR_MODELS, arms.ONNX_INT8):
             raise UnavailableError("it is measured on kernels only")
         self._case, self._arm, self._device = case, arm, device
         self._model = _load(case, arm).to(device).eval()
         self._inputs = _inputs(self._model, case)
         self._applied = contextlib.ExitStack()
-        if arm not in _NATIVE:
+        if arm == arms.ONNX_INT8:
+            if case.generate or case.compile != "none":
+                raise UnavailableError("it is measured on one uncompiled forward pass only")
+            self._model = in_onnxruntime_int8(self._model, self._inputs)
+        elif arm not in _NATIVE:
             self._applied.enter_context(
                 arms.model_arm(self._model, arm, device, backend=case.backend)
             )

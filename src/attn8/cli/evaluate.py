@@ -8,7 +8,7 @@ from rich.progress import Progress
 from typer import Argument, Option
 
 from attn8.cli.bench import Fresh, Tests
-from attn8.measure.arms import OWN, check_name
+from attn8.measure.arms import PRECISIONS, check_name
 from attn8.measure.report import as_text, write_report
 from attn8.measure.results import Result
 from attn8.quality.runner import Settings, Task, evaluate
@@ -171,8 +171,8 @@ def layers(
     from attn8.quality.layers import evaluate_layers
 
     for precision in test or []:
-        check_name("precision", precision, OWN)
-    settings = Settings(model, "sdpa", test or list(OWN), dtype, device)
+        check_name("precision", precision, PRECISIONS)
+    settings = Settings(model, "sdpa", test or list(PRECISIONS), dtype, device)
     thresholds = [Threshold(each) for each in fail_if or []]
     for threshold in thresholds:
         threshold.check_metric(["error_percent", "cosine", "sqnr_db"])

@@ -57,7 +57,8 @@ class Caller:
     def __init__(self, name: str | None = None, notices: Notices | None = None) -> None:
         self.name, self.notices = name, notices or Notices()
         self.low_precision = 0
-        self.short_calls = 0  # Counted apart and under the interpreter's lock alone, for speed.
+        # These two are counted under the interpreter's lock alone, for speed.
+        self.short_calls = self.linear_calls = 0
         self.reasons: Counter[str] = Counter()
         key = os.urandom(_KEY_BYTES)  # A saved graph takes its tags to other processes.
         text = (name or "").encode().ljust(_TAG_BYTES - _KEY_BYTES, b"\0") + key
@@ -132,16 +133,19 @@ class Stats:
     low_precision: int
     exact: int
     reasons: dict[str, int]
+    linear: int = 0  # Calls of linear layers that ran in 8 bits.
 
     def __str__(self) -> str:
         lines = [f"{self.low_precision} attention calls in low precision, {self.exact} exact"]
-        return "\n".join(lines + [f"  {count}: {reason}" for reason, count in self.reasons.items()])
+        lines += [f"  {count}: {reason}" for reason, count in self.reasons.items()]
+        return "\n".join(lines + [f"{self.linear} linear calls in 8 bits"] * bool(self.linear))
 
 
 def total(callers: Iterable[Caller]) -> Stats:
-    low_precision, reasons = 0, Counter[str]()
+    low_precision, linear, reasons = 0, 0, Counter[str]()
     with _lock:
         for caller in callers:
             low_precision += caller.low_precision
+            linear += caller.linear_calls
             reasons += caller.reasons + Counter({TOO_FEW_QUERIES: caller.short_calls})
-    return Stats(low_precision, reasons.total(), dict(reasons.most_common()))
+    return Stats(low_precision, reasons.total(), dict(reasons.most_common()), linear)

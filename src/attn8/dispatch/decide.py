@@ -20,6 +20,7 @@ from attn8.torch_private import in_differentiated_function, is_jit_tracing, run_
 _FEWEST_QUERIES = 16
 
 TOO_FEW_QUERIES = "too few queries to repay quantizing"
+GRADIENTS = "gradients are needed (use torch.no_grad() for inference)"
 _EMPTY = "the tensors are empty"
 # The reasons that nobody needs to be warned of. None stands for exact attention by choice.
 UNREMARKABLE = (None, TOO_FEW_QUERIES, TOO_SMALL, MEASURED_SLOWER, _EMPTY)
@@ -106,7 +107,7 @@ def training_reason(problem: Problem) -> str | None:
     ):
         if torch.compiler.is_exporting():
             return "gradients are needed (call torch.export under torch.no_grad())"
-        return "gradients are needed (use torch.no_grad() for inference)"
+        return GRADIENTS
     return None
 
 

@@ -17,7 +17,10 @@ ModuleName = Caller  # As the first release's pickles call it.
 
 @dataclass(frozen=True)
 class Call:
-    """One attention call. Shapes are [batch, heads, tokens, channels]."""
+    """One call. Shapes are [batch, heads, tokens, channels].
+
+    Of a linear layer, the input stands as the query and the weights as the key.
+    """
 
     backend: str
     precision: str
@@ -27,6 +30,8 @@ class Call:
     key_shape: tuple[int, ...]
     value_shape: tuple[int, ...]
     module: str | None
+    kind: str = "attention"  # Or "linear".
+    widened: int = 0  # The tokens that a linear layer multiplied in floats.
 
 
 class Calls(list[Call]):
@@ -57,7 +62,7 @@ recorders = _Recorders()
 
 @contextmanager
 def record() -> Iterator[Calls]:
-    """Lists the attention calls that this thread makes through attn8, and where each ran."""
+    """Lists the calls that this thread makes through attn8, and where each ran."""
     calls = Calls()
     try:
         recorders.open = (*recorders.open, calls)

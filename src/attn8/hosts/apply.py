@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 from torch import nn
 
 from attn8.dispatch.caller import Caller, Notices, Stats, total
-from attn8.hosts.cover import cover, named_modules, uncover
+from attn8.hosts.cover import cover, named_modules, suited_linear_layers, uncover
 from attn8.intercept.site import Site
 from attn8.intercept.wrap import site_of
+from attn8.linear.decide import PRECISIONS
+from attn8.linear.layers import is_transposed
 from attn8.plans.plan import Plan
-from attn8.spec.checks import check_flag, check_method
+from attn8.spec.checks import check_choice, check_flag, check_method
 
 Model = TypeVar("Model")
 
@@ -25,6 +27,7 @@ def apply(
     backend: str | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
     skip: str | Iterable[str] = (),
+    linear: bool = False,
     strict: bool = False,
 ) -> Model:
     """Runs the attention of a model, or of a diffusers pipeline's denoisers, through attn8.
@@ -34,9 +37,11 @@ def apply(
     Args:
         plan: A precision for each layer, from ``calibrate``, or the path of a saved one.
         skip: Globs of module names. These modules, and those inside them, stay exact.
+        linear: Also run the linear layers in 8 bits, on the CPU. Heads and routers stay exact.
         strict: Raise RuntimeError where a warning would say that attn8 is idle.
     """
     check_method(precision, backend)
+    check_flag("linear", linear)
     check_flag("strict", strict)
     modules = dict(named_modules(model))
     precisions = {}
@@ -48,13 +53,20 @@ def apply(
         plan = plan if isinstance(plan, Plan) else Plan.load(plan)
         plan.check_fit(modules)
         precisions = plan.precisions
+        _check_linear_layers(precisions, modules, suited_linear_layers(model))
     skipped = _skipped(modules, [skip] if isinstance(skip, str) else list(skip))
 
     notices = Notices(type(model).__name__, strict)
 
     def site_for(name: str) -> Site:
-        own = "exact" if name in skipped else precisions.get(name, precision)
-        return Site(own, backend, Caller(name, notices))
+        caller = Caller(name, notices)
+        if name in skipped:
+            return Site("exact", backend, caller)
+        if is_transposed(modules[name]) is None:
+            return Site(precisions.get(name, precision), backend, caller, linear=linear)
+        return Site(
+            precisions.get(name, "auto"), backend, caller, linear=linear or name in precisions
+        )
 
     cover(model, site_for)
     return model
@@ -76,6 +88,19 @@ def stats(model: Any) -> Stats:
     if not any(sites):
         raise ValueError(f"attn8 is not applied to this {type(model).__name__}; call attn8.apply")
     return total(site.caller for site in sites if site is not None)
+
+
+def _check_linear_layers(
+    precisions: dict[str, str], modules: dict[str, nn.Module], suited: set[str]
+) -> None:
+    for name, precision in precisions.items():
+        if precision != "exact" and is_transposed(modules[name]) is not None:
+            check_choice(f"the precision of the linear layer {name!r}", precision, PRECISIONS)
+            if name not in suited:
+                raise ValueError(
+                    f"the plan gives {precision} to {name!r}; "
+                    "output heads, routers and narrow layers must be exact"
+                )
 
 
 def _skipped(modules: dict[str, nn.Module], patterns: list[str]) -> set[str]:

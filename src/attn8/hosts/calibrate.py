@@ -1,4 +1,4 @@
-"""attn8.calibrate: measures each attention layer on real activations."""
+"""attn8.calibrate: measures each layer on real activations."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,27 +10,49 @@ import torch
 from attn8.dispatch.caller import Caller, Notices
 from attn8.hosts.cover import covered, named_modules
 from attn8.intercept.site import Site
-from attn8.plans.measure import CANDIDATES, fastest, measure_call
+from attn8.plans.measure import CANDIDATES, fastest, measure_call, measure_linear
 from attn8.plans.plan import Measurements, Plan, layers_like
-from attn8.spec.checks import check_method, finite_number
+from attn8.spec.checks import check_flag, check_method, finite_number
 from attn8.spec.problem import Problem
 
 
 @dataclass(eq=False, kw_only=True)
 class _Observer(Site):
-    """Shows each call to a function, and leaves it to the host."""
+    """Measures each call, and leaves it to the host."""
 
-    observe: Callable[[str, Problem], None]
+    precisions: Sequence[str]
+    measurements: dict[str, Measurements]
 
     def passes(self, query: Any, key: Any, value: Any) -> bool:
         return False
 
     def run(self, problem: Problem) -> None:
-        self.observe(self.caller.name or "", problem)
+        if problem.dropout_p > 0:
+            raise ValueError(
+                f"{self.caller.name} runs with dropout; call model.eval() before calibrating"
+            )
+        measure_call(problem, self.precisions, self.backend, self._layer())
+
+    def multiply(self, x: Any, weight: Any, bias: Any, transposed: bool) -> None:
+        measure_linear(x, weight, bias, transposed, self.backend, self._layer())
+
+    def decline(self, reason: str, operands: tuple[Any, ...]) -> None:
+        """Such a call stays exact under any plan."""
+
+    def miss(self, reason: str, operands: tuple[Any, ...] = ()) -> None:
+        """So does this one."""
+
+    def _layer(self) -> Measurements:
+        return self.measurements.setdefault(self.caller.name or "", {})
 
 
 def calibrate(
-    model: Any, run: Callable[..., object], *, budget: float = 0.02, backend: str | None = None
+    model: Any,
+    run: Callable[..., object],
+    *,
+    budget: float = 0.02,
+    backend: str | None = None,
+    linear: bool = False,
 ) -> Plan:
     """The fastest plan that keeps each layer's relative L2 error within the budget.
 
@@ -38,10 +60,11 @@ def calibrate(
         run: Runs the model on typical input. It gets the model if it takes an argument. Every layer
             passes on its exact output, so errors do not compound. The model is left as it was.
         backend: As for ``apply``. With None, a layer that no kernel would speed up is left exact.
+        linear: Also plan the linear layers.
     """
     if finite_number("budget", budget) < 0:
         raise ValueError(f"budget={budget} must not be negative; 0.02 allows 2% error in a layer")
-    measurements = measure_layers(model, run, CANDIDATES, backend)
+    measurements = measure_layers(model, run, CANDIDATES, backend, linear)
     return plan_from(model, measurements, budget)
 
 
@@ -54,20 +77,23 @@ def plan_from(model: Any, measurements: dict[str, Measurements], budget: float) 
 
 
 def measure_layers(
-    model: Any, run: Callable[..., object], precisions: Sequence[str], backend: str | None
+    model: Any,
+    run: Callable[..., object],
+    precisions: Sequence[str],
+    backend: str | None,
+    linear: bool = False,
 ) -> dict[str, Measurements]:
     check_method("auto", backend)
+    check_flag("linear", linear)
     if not callable(run):
         raise TypeError(f"run must be a function that runs the model, not {type(run).__name__}")
     measurements: dict[str, Measurements] = {}
 
-    def observe(name: str, problem: Problem) -> None:
-        if problem.dropout_p > 0:
-            raise ValueError(f"{name} runs with dropout; call model.eval() before calibrating")
-        measure_call(problem, precisions, backend, measurements.setdefault(name, {}))
-
     def site_for(name: str) -> Site:
-        return _Observer("exact", caller=Caller(name, Notices(met_attention=True)), observe=observe)
+        caller = Caller(name, Notices(met_attention=True))
+        return _Observer(
+            "auto", backend, caller, linear=linear, precisions=precisions, measurements=measurements
+        )
 
     with covered(model, site_for), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         run(model) if _takes_an_argument(run) else run()

@@ -13,6 +13,7 @@ from attn8.dispatch.caller import Caller
 from attn8.intercept.site import Site
 from attn8.intercept.source import Reading, is_torchs_own, read
 from attn8.intercept.wrap import Wrapping, mark, outline_of, site_of, unmark
+from attn8.linear.layers import is_transposed, suited
 from attn8.torch_private import is_compile_shell, without_compile_shells
 
 SiteFor = Callable[[str], Site | None]
@@ -33,10 +34,22 @@ def cover(model: Any, site_for: SiteFor) -> None:
 
 def _cover_tree(root: nn.Module, prefix: str, site_for: SiteFor) -> None:
     hook, modules = _transformers_hook(), list(_tree(root, prefix))
+    foreign: list[Site] = []
+    linear_layers: set[str] | None = None
     watched: dict[str, bool] = {}  # Whether a mode is on inside the module of this name.
     for index, (name, module) in enumerate(modules):
         watched[name] = under_watch = watched.get(name.rpartition(".")[0], False)
         is_root, is_torchs = index == 0, is_torchs_own(module)
+        site = site_for(name) if is_transposed(module) is not None else None
+        if site is not None and site.linear:
+            linear_layers = (
+                suited(dict(modules), prefix) if linear_layers is None else linear_layers
+            )
+            if name in linear_layers and site.precision != "exact" and "forward" in vars(module):
+                foreign.append(site)
+            elif name in linear_layers and site.precision != "exact":
+                mark(module, Wrapping(site, transposed=is_transposed(module)), wraps=True)
+                continue
         has_children = any(True for _ in module.children())
         reading = Reading() if is_torchs else read(module)
         reading.names_sdpa |= isinstance(module, nn.MultiheadAttention)
@@ -64,6 +77,8 @@ def _cover_tree(root: nn.Module, prefix: str, site_for: SiteFor) -> None:
     root = modules[0][1]
     if wrapping := vars(root).get("_attn8"):
         wrapping.outline, wrapping.cover_again = outline_of(root), cover_again
+    for site in foreign:
+        site.caller.notices.give("another library has replaced the forward of its linear layers")
 
 
 def cover_again(root: nn.Module) -> None:
@@ -79,13 +94,20 @@ def cover_again(root: nn.Module) -> None:
             while around and around not in sites:
                 around = around.rpartition(".")[0]
             site = sites.get(around, own)
-            return (
-                site if around == name else replace(site, caller=Caller(name, own.caller.notices))
-            )
+            if around == name:
+                return site
+            site = replace(site, caller=Caller(name, own.caller.notices))
+            is_linear = is_transposed(modules[name]) is not None
+            return replace(site, precision="auto") if is_linear else site
 
         for module in list(modules.values())[1:]:
             unmark(module)
         _cover_tree(root, prefix, site_for)
+
+
+def suited_linear_layers(model: Any) -> set[str]:
+    trees = ((dict(_tree(root, prefix)), prefix) for prefix, root in denoisers(model).items())
+    return {name for tree in trees for name in suited(*tree)}
 
 
 def uncover(model: Any) -> None:

@@ -26,6 +26,7 @@ from attn8.dispatch.decide import (
     training_reason,
 )
 from attn8.dispatch.record import note_decision, note_exact, record_exact, recorders
+from attn8.linear.multiply import multiply
 from attn8.spec.describe import describe
 from attn8.spec.problem import Problem
 from attn8.torch_private import is_traced
@@ -48,6 +49,7 @@ class Site:
     backend: str | None = None
     caller: Caller = field(default_factory=Caller)
     by_name: bool = False  # Whether attn_implementation="attn8" put it there, and not `apply`.
+    linear: bool = False  # Whether linear layers here run in 8 bits.
 
     def __post_init__(self) -> None:
         self.fewest_queries = fewest_queries(self.precision, self.backend)
@@ -120,6 +122,13 @@ class Site:
         result = None if decision.backend is None else decision.run(problem)
         note_decision(decision, problem, self.caller)
         return result
+
+    def multiply(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
+    ) -> Tensor | None:
+        """A linear layer's output, or None if the layer is to run itself."""
+        precision = "int8" if self.precision == "int8" else "auto"
+        return multiply(x, weight, bias, transposed, precision, self.backend, self.caller)
 
     def decline(self, reason: str, operands: tuple[Any, ...]) -> None:
         """For a call that no backend could run. One that was named refuses it."""

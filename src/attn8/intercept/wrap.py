@@ -1,7 +1,8 @@
 """Marks modules with their sites, and runs the forward of some with attention intercepted.
 
 Both are attributes of the instance, so the class and every other model stay as they are. A pickled
-model names the classes here, `keep_unfused` and copies of `run_forward`: keep them importable.
+model names the classes here, `keep_unfused`, `run_linear` and copies of `run_forward`: keep them
+importable.
 """
 
 import functools
@@ -18,6 +19,7 @@ from torch import nn
 from attn8.intercept.mode import Interceptor, run_at
 from attn8.intercept.outline import Outline
 from attn8.intercept.site import Site, this_thread
+from attn8.linear.weights import forget
 from attn8.torch_private import REPLICATE, is_compiled, remove_pre_hook
 
 Forward = Callable[..., Any]
@@ -38,6 +40,7 @@ class Wrapping:
     only_writes_out: bool = False
     hook: Callable[..., Any] | None = None  # A host's, which unpickling thus imports.
     replaced: Forward | None = None  # The instance's own forward, if it had one.
+    transposed: bool | None = None  # Of a linear layer that runs in 8 bits; see `is_transposed`.
     is_multi_head: bool = False
     is_torch_encoder_layer: bool = False
     # A root's: what it looked like, and what to call with it once it looks otherwise.
@@ -135,7 +138,11 @@ def _install(module: nn.Module, wrapping: Wrapping) -> None:
         vars(module)[REPLICATE] = inner.replicate
     else:
         inner = module.forward
-    vars(module)["forward"] = Wrapper(__getattr__(_COPY + type(module).__name__), wrapping, inner)
+    if wrapping.transposed is None:
+        run = functools.partial(__getattr__(_COPY + type(module).__name__), wrapping, inner)
+    else:
+        run = functools.partial(run_linear, wrapping, inner, type(module).forward)
+    vars(module)["forward"] = Wrapper(run.func, *run.args)
 
 
 def unmark(module: nn.Module) -> None:
@@ -152,11 +159,19 @@ def unmark(module: nn.Module) -> None:
         if wrapping.replaced is not None:
             attributes["forward"] = wrapping.replaced
     wrapping.site = wrapping.outline = None
+    if wrapping.transposed is not None:
+        forget(getattr(module, "weight", None))
 
 
 def site_of(module: Any) -> Site | None:
     wrapping: Wrapping | None = module.__dict__.get("_attn8")
     return None if wrapping is None else wrapping.site
+
+
+def linear_weights(root: nn.Module) -> list[tuple[Any, bool]]:
+    """Of each layer that runs in 8 bits: its weight, and whether that is transposed."""
+    marked = [(x, vars(x)["_attn8"]) for x in root.modules() if "_attn8" in vars(x)]
+    return [(x.weight, own.transposed) for x, own in marked if own.transposed is not None]
 
 
 def outline_of(root: nn.Module) -> Outline:
@@ -195,6 +210,20 @@ def run_forward(wrapping: Wrapping, inner: Any, /, *args: Any, **kwargs: Any) ->
     if wrapping.is_root:
         site.caller.expect_attention()
     return result
+
+
+def run_linear(
+    wrapping: Wrapping, inner: ClassForward, known: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
+    """`known` is the forward that attn8 stands in for. One that is patched in runs itself."""
+    module: Any = inner.module()
+    site, forward = wrapping.site, type(module).forward
+    if site is not None and forward is known and len(args) + len(kwargs) == 1:
+        call = (*args, *kwargs.values(), module.weight, module.bias, wrapping.transposed)
+        out = run_at(None, site.multiply, call, {})
+        if out is not None:
+            return out
+    return forward(module, *args, **kwargs)
 
 
 def __getattr__(name: str) -> Forward:

@@ -9,17 +9,24 @@ from typing import Any
 
 import torch
 
+from attn8.backends.cpu import machine
 from attn8.dispatch.caller import Caller, Notices
 from attn8.dispatch.record import BY_CHOICE, Call
 from attn8.hosts.apply import apply, remove
-from attn8.hosts.cover import cover
+from attn8.hosts.cover import cover, denoisers
 from attn8.intercept.site import Site, this_thread
+from attn8.intercept.wrap import linear_weights
+from attn8.linear.weights import packed
 from attn8.measure.peers import ANYWHERE, ON_GPUS, Attention, Inputs, UnavailableError
 from attn8.measure.runtimes import RUNTIMES
 
-OWN = ("auto", "int8", "int16", "fp8")
+PRECISIONS = ("auto", "int8", "int16", "fp8")
+LINEAR = "linear"  # auto, with linear=True.
+ONNX_INT8 = "onnxruntime_int8"
+OWN = (*PRECISIONS, LINEAR)
 FOR_MODELS = (*OWN, *ANYWHERE, *ON_GPUS)
-FOR_KERNELS = (*FOR_MODELS, *RUNTIMES)
+FOR_KERNELS = (*PRECISIONS, *ANYWHERE, *ON_GPUS, *RUNTIMES)
+FOR_BENCHMARKS = (*FOR_KERNELS, LINEAR, ONNX_INT8)
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -81,7 +88,9 @@ class _PeerSite(Site):
 def model_arm(model: Any, name: str, device: torch.device, **own_options: Any) -> Iterator[None]:
     """Runs the attention of a model or pipeline as this arm does. "sdpa" leaves it untouched."""
     try:
-        if name in OWN:
+        if name == LINEAR:
+            _pack_ahead(apply(model, linear=True, **own_options), device)
+        elif name in OWN:
             apply(model, precision=name, **own_options)
         elif name != "sdpa":
             caller = Caller(None, Notices(f"the arm {name}", met_attention=True))
@@ -90,6 +99,15 @@ def model_arm(model: Any, name: str, device: torch.device, **own_options: Any) -
         yield
     finally:
         remove(model)
+
+
+def _pack_ahead(model: Any, device: torch.device) -> None:
+    """Packing happens once in a model's life, so it stays out of the timings."""
+    if device.type != "cpu":
+        raise UnavailableError("linear layers run in 8 bits on the CPU only")
+    for root in denoisers(model).values():
+        for weight, transposed in linear_weights(root):
+            packed(weight, transposed, machine.selected())
 
 
 def coverage(calls: list[Call]) -> dict[str, Any]:

@@ -1,8 +1,11 @@
-"""Attention in ONNX Runtime and OpenVINO, each given its inputs in the layout that it prefers."""
+"""Attention and models in other runtimes, each given its inputs in the layout that it prefers."""
 
 import os
 import sys
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,10 +23,57 @@ def _feeds(x: Inputs) -> dict[str, torch.Tensor]:
     return feeds
 
 
-def _onnxruntime(x: Inputs) -> Bound:
+def _from_onnxruntime(name: str, module: str = "onnxruntime") -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    feeds, helper = _feeds(x), find("onnx", "helper")
     find("onnxruntime", "disable_telemetry_events")()
+    return find(module, name)
+
+
+def _session(model: bytes | Path) -> Any:
+    options = _from_onnxruntime("SessionOptions")()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Threads that spin between calls would take cores from the other arms.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return _from_onnxruntime("InferenceSession")(model, options, ["CPUExecutionProvider"])
+
+
+class _FirstOutput(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, names: list[str], settings: dict[str, Any]) -> None:
+        super().__init__()
+        self.model, self.names, self.settings = model, names, settings
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self.model(**dict(zip(self.names, tensors, strict=True)), **self.settings)[0]
+
+
+def in_onnxruntime_int8(model: Any, inputs: dict[str, Any]) -> Callable[..., list[torch.Tensor]]:
+    """Exports a transformers model for inputs of these shapes, and quantizes it dynamically."""
+    if model.device.type != "cpu" or model.dtype != torch.float32:
+        raise UnavailableError("it is measured on the CPU, from float32, only")
+    quantize = _from_onnxruntime("quantize_dynamic", "onnxruntime.quantization")
+    find("onnxscript", "__name__")
+    tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
+    settings = {name: x for name, x in inputs.items() if name not in tensors}
+    with tempfile.TemporaryDirectory() as folder:
+        floats, codes = Path(folder, "floats.onnx"), Path(folder, "codes.onnx")
+        torch.onnx.export(
+            _FirstOutput(model, list(tensors), settings).eval(), tuple(tensors.values()), floats,
+            input_names=list(tensors), dynamo=True, verbose=False,
+        )  # fmt: skip
+        graph = find("onnx", "load")(floats)
+        del graph.graph.value_info[:]  # The quantizer transposes weights, and trips over these.
+        quantize(graph, codes, op_types_to_quantize=["MatMul"])
+        session = _session(codes)
+    names = [each.name for each in session.get_inputs()]
+
+    def run(**given: Any) -> list[torch.Tensor]:
+        return [torch.from_numpy(session.run(None, {x: given[x].numpy() for x in names})[0])]
+
+    return run
+
+
+def _onnxruntime(x: Inputs) -> Bound:
+    feeds, helper = _feeds(x), find("onnx", "helper")
     heads = x.query.shape[1]
     plain = x.mask is None and not x.causal and not x.grouped
     if plain:  # This operator has the runtime's flash kernel.
@@ -42,12 +92,9 @@ def _onnxruntime(x: Inputs) -> Bound:
         [helper.make_tensor_value_info("out", kinds["q"], None)],
     )
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
-    options = find("onnxruntime", "SessionOptions")()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Threads that spin between calls would take cores from the other arms.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=11).SerializeToString()
-    session = find("onnxruntime", "InferenceSession")(model, options, ["CPUExecutionProvider"])
+    session = _session(
+        helper.make_model(graph, opset_imports=opsets, ir_version=11).SerializeToString()
+    )
 
     def run() -> torch.Tensor:
         out = torch.from_numpy(session.run(None, arrays)[0])

@@ -1,12 +1,16 @@
-"""Measures one attention call in each precision, and chooses among them."""
+"""Measures one call in each precision, and chooses among them."""
 
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from attn8.dispatch.caller import Caller
 from attn8.dispatch.decide import Decision, decide
+from attn8.linear.multiply import exact, multiply
 from attn8.numerics.metrics import cosine, relative_error
 from attn8.plans.plan import Measurements
 from attn8.spec.problem import Problem
@@ -39,12 +43,37 @@ def measure_call(
     want = Decision().run(
         replace(problem, out_dtype=torch.promote_types(problem.out_dtype, torch.float32))
     )[0]
-    times: dict[str, list[float]] = {precision: [] for precision in arms}
+    runs = {name: functools.partial(_output, *arm) for name, arm in arms.items()}
+    _race(runs, want, layer)
+
+
+def _output(decision: Decision, problem: Problem) -> torch.Tensor:
+    return decision.run(problem)[0]
+
+
+def measure_linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, transposed: bool,
+    backend: str | None, layer: Measurements,
+) -> None:  # fmt: skip
+    """A linear layer's one candidate is "auto"."""
+    caller = Caller()
+    runs: dict[str, Callable[[], Any]] = {
+        "exact": lambda: exact(x, weight, bias, transposed, x.dtype),
+        "auto": lambda: multiply(x, weight, bias, transposed, "auto", backend, caller),
+    }
+    if runs["auto"]() is not None:  # That has also packed the weights.
+        _race(runs, exact(x, weight.float(), bias, transposed, torch.float32), layer)
+
+
+def _race(
+    runs: Mapping[str, Callable[[], torch.Tensor]], want: torch.Tensor, layer: Measurements
+) -> None:
+    times: dict[str, list[float]] = {precision: [] for precision in runs}
     for turn in range(_TIMINGS):
-        for precision, (decision, candidate) in arms.items():
-            start = _now(problem.device)
-            out = decision.run(candidate)[0]
-            times[precision].append(_now(problem.device) - start)
+        for precision, run in runs.items():
+            start = _now(want.device)
+            out = run()
+            times[precision].append(_now(want.device) - start)
             if turn == 0:
                 figures = layer.setdefault(precision, {"error": 0.0, "cosine": 1.0, "seconds": 0.0})
                 figures["error"] = max(figures["error"], relative_error(out, want))

@@ -28,3 +28,7 @@ NOISE_LIMIT_BESIDE_FP8 = 0.03
 
 # A key whose bias is this low for every query may be padding, and stays out of the statistics.
 PADDING_BIAS = -1000.0
+
+# A token whose outputs of a linear layer would have more relative error is multiplied in floats.
+# The usual error is about 0.012.
+LINEAR_NOISE_LIMITS = {"auto": 0.04, "int8": math.inf}

@@ -77,7 +77,7 @@ def why_unprofitable(problem: Problem, isa: str) -> str | None:
     time_to_beat = _MARGIN * own_time + _COLD_START - on_top
     if _time(problem, exact, problem.group) < time_to_beat:
         return TOO_SMALL
-    speedup = _matrix_unit_speedup(problem.query.data.dtype)
+    speedup = matrix_unit_speedup(problem.query.data.dtype)
     if (
         _time(problem, exact._replace(product=exact.product / speedup), problem.group)
         < time_to_beat
@@ -98,7 +98,7 @@ def _time(problem: Problem, cost: Cost, key_reads: int = 1) -> float:
 
 
 @functools.cache
-def _matrix_unit_speedup(dtype: torch.dtype) -> float:
+def matrix_unit_speedup(dtype: torch.dtype) -> float:
     """How much faster than float32 torch may multiply. A cautious guess from peak rates."""
     if sys.platform == "darwin":
         return 4  # Apple's BLAS has a matrix unit for float32 too.

@@ -1,4 +1,4 @@
-#include "core/team.h"
+#include "core/threads.h"
 
 #include <atomic>
 #include <exception>
@@ -11,7 +11,7 @@ namespace {
 
 // The host splits a range statically, so it only starts the members; they take jobs from here.
 struct Queue {
-  const Team::Job& job;
+  const Job& job;
   const int64_t count;
   std::atomic<int64_t> next = 0;
   std::atomic<bool> failed = false;
@@ -32,25 +32,15 @@ void drain(int64_t member, int64_t, void* context) {
 
 }  // namespace
 
-Team::Team(const Problem& problem, Threads threads)
-    : problem_(problem),
-      parallel_for_(threads.parallel_for),
-      scratch_(threads.parallel_for ? std::max(1, threads.count) : 1) {}
-
-void Team::run(int64_t count, const Job& job) {
+void run_jobs(Threads threads, int64_t count, const Job& job) {
   Queue queue{job, count};
-  const int64_t members = std::min<int64_t>(size(), count);
+  const int64_t members = std::min<int64_t>(threads.members(), count);
   if (members <= 1) {
     drain(0, 1, &queue);
-  } else if (parallel_for_(0, members, 1, drain, &queue) != 0) {
+  } else if (threads.parallel_for(0, members, 1, drain, &queue) != 0) {
     throw std::runtime_error("torch could not run a parallel region");
   }
   if (queue.failure) std::rethrow_exception(queue.failure);
-}
-
-Scratch& Team::scratch(int member) {
-  if (!scratch_[member]) scratch_[member] = std::make_unique<Scratch>(problem_);
-  return *scratch_[member];
 }
 
 }  // namespace attn8

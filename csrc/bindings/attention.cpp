@@ -1,23 +1,12 @@
-// The only file that knows Python. Tensors arrive as DLPack capsules, so no torch library is
-// linked.
-#include <dlfcn.h>
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
 #include <map>
 #include <stdexcept>
 
+#include "bindings/module.h"
 #include "core/direct.h"
 #include "core/schedule.h"
 #include "isa/registry.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace attn8 {
 namespace {
@@ -27,32 +16,10 @@ using OutputTensor = nb::ndarray<nb::ndim<4>, nb::device::cpu>;
 // What the bytes of a uint8 tensor mean, their descale, its block, and the zero point.
 using Encoding = std::tuple<std::string, Tensor, int64_t, float>;
 
-ParallelFor torch_parallel_for = nullptr;
-
-bool use_threads_of(const std::string& library) {
-  void* const handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  void* const symbol = handle ? dlsym(handle, "torch_parallel_for") : nullptr;
-  if (symbol) torch_parallel_for = reinterpret_cast<ParallelFor>(symbol);
-  return symbol != nullptr;
-}
-
 template <class T>
 T look_up(const char* what, const std::string& name, const std::map<std::string, T>& known) {
   if (const auto found = known.find(name); found != known.end()) return found->second;
   throw std::invalid_argument(std::string("unknown ") + what + " '" + name + "'");
-}
-
-Dtype dtype_of(nb::dlpack::dtype type) {
-  using Code = nb::dlpack::dtype_code;
-  const auto is = [&](Code code, uint8_t bits) {
-    return type == nb::dlpack::dtype{static_cast<uint8_t>(code), bits, 1};
-  };
-  if (is(Code::Float, 32)) return Dtype::kFloat32;
-  if (is(Code::Bfloat, 16)) return Dtype::kBfloat16;
-  if (is(Code::Float, 16)) return Dtype::kFloat16;
-  if (is(Code::UInt, 8)) return Dtype::kUint8;
-  if (is(Code::Bool, 8)) return Dtype::kBool;
-  throw nb::type_error("tensors must be float32, bfloat16, float16, uint8 or bool");
 }
 
 template <class AnyTensor>
@@ -151,7 +118,7 @@ class Call {
     if (heads_) return;
     {
       const nb::gil_scoped_release unlocked;
-      heads_ = attn8::pack(problem_, {torch_parallel_for, threads});
+      heads_ = attn8::pack(problem_, torch_threads(threads));
     }
     inputs_.clear();
     encodings_.clear();
@@ -161,8 +128,8 @@ class Call {
     const Outputs outputs{array_of(out), array_of(lse)};
     check(problem_, outputs);
     const nb::gil_scoped_release unlocked;
-    if (heads_) return attn8::run(problem_, *heads_, outputs, {torch_parallel_for, threads});
-    attn8::run(problem_, outputs, {torch_parallel_for, threads});
+    if (heads_) return attn8::run(problem_, *heads_, outputs, torch_threads(threads));
+    attn8::run(problem_, outputs, torch_threads(threads));
   }
 
   void run_direct(const OutputTensor& out, const std::optional<OutputTensor>& lse,
@@ -171,7 +138,7 @@ class Call {
     const Outputs outputs{array_of(out), array_of(lse)};
     check(problem_, outputs);
     const nb::gil_scoped_release unlocked;
-    attn8::run_direct(problem_, outputs, {torch_parallel_for, threads});
+    attn8::run_direct(problem_, outputs, torch_threads(threads));
   }
 
   int64_t packed_bytes() const {
@@ -188,37 +155,14 @@ class Call {
   std::optional<std::vector<Head>> heads_;
 };
 
-std::vector<std::pair<std::string, bool>> list_instruction_sets() {
-  std::vector<std::pair<std::string, bool>> sets;
-  for (const InstructionSet& set : instruction_sets()) sets.emplace_back(set.name, set.runnable);
-  return sets;
-}
-
-void translate_allocation_failure(const std::exception_ptr& failure, void*) {
-  const char* const message = "attn8 could not allocate memory for the quantized Q, K and V";
-  try {
-    std::rethrow_exception(failure);
-  } catch (const std::bad_alloc&) {
-    PyErr_SetString(PyExc_MemoryError, message);
-  } catch (const std::length_error&) {
-    PyErr_SetString(PyExc_MemoryError, message);
-  }
-}
-
 }  // namespace
-}  // namespace attn8
 
-NB_MODULE(_native, module) {
-  using namespace attn8;
+void bind_attention(nb::module_& module) {
   using OptionalTensor = std::optional<Tensor>;
   using OptionalEncoding = std::optional<Encoding>;
   using Reach = std::optional<int64_t>;
   using Offsets = const std::vector<int64_t>&;
 
-  nb::register_exception_translator(translate_allocation_failure);
-  module.attr("MAX_HEAD_SIZE") = kMaxWidth;
-  module.def("instruction_sets", list_instruction_sets);
-  module.def("use_threads_of", use_threads_of, "library"_a);
   nb::class_<Precision>(module, "Precision")
       .def("__init__", make_precision, "usual"_a, "fewest_outputs"_a, "for_few_outputs"_a,
            "padding_bias"_a);
@@ -238,3 +182,5 @@ NB_MODULE(_native, module) {
       .def("run_direct", &Call::run_direct, "out"_a, "lse"_a.none(), "threads"_a)
       .def_prop_ro("packed_bytes", &Call::packed_bytes);
 }
+
+}  // namespace attn8
