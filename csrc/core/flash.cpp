@@ -40,7 +40,12 @@ class StripAttention {
           visibility_.read(strip_.queries, tile, head_.present(tile), scratch_.mask);
       if (!view.keys) continue;
       any_faint_ |= view.faint;
-      if (view.faint == faint) add_tile(tile, view.keys);
+      if (view.faint != faint) continue;
+      // After the last tile of a sweep comes the first of the next strip.
+      const int64_t rows_on = tile + 1 < end ? 0 : kernel_.strip;
+      visibility_.look_at_bias({strip_.queries.begin + rows_on, strip_.queries.end + rows_on},
+                               rows_on ? range.begin : tile + 1, scratch_.lookahead);
+      add_tile(tile, view.keys);
     }
   }
 
@@ -59,9 +64,11 @@ class StripAttention {
   void add_tile(int64_t tile, KeyBits visible) {
     const CodedValues values = head_.values(tile);
     scratch_.scores.keys = round_up(std::bit_width(visible), kKeyAlign);
+    scratch_.scores.prefetches = scratch_.lookahead.next();
     compute_scores(tile, values.sizes->log2_size);
     const ValueKernel& kernel = head_.value_kernel();
     const int parts = kernel.softmax(scratch_.scores, *values.sizes, rows_, scratch_.weights);
+    scratch_.weights[0].prefetches = scratch_.lookahead.next();
     for (int part = 0; part < parts; ++part)
       kernel.accumulate(scratch_.weights[part], values, rows_);
   }
@@ -69,7 +76,7 @@ class StripAttention {
   void compute_scores(int64_t tile, const float* log2_size) {
     const ScoreFormat format = head_.format_for(strip_, tile);
     const CodedBlocks &queries = head_.queries(format), &keys = head_.keys(format);
-    const bool sizes_join_late = scratch_.mask.has_bias || problem_.softcap != 0;
+    const bool sizes_join_late = scratch_.mask.sizes_join_late;
     const Adjustments adjustments{
         .mask = &scratch_.mask,
         .log2_size = sizes_join_late ? log2_size : nullptr,
@@ -82,8 +89,8 @@ class StripAttention {
     kernel_.scores[format].multiply(queries[strip_.index], keys[tile], problem_.width(),
                                     adjustments.key_terms, sizes_join_late ? nullptr : log2_size,
                                     scratch_.scores);
-    if (sizes_join_late || scratch_.mask.hides || adjustments.uncentred_queries ||
-        adjustments.uncentred_keys) {
+    if (sizes_join_late || scratch_.mask.has_bias || scratch_.mask.hides ||
+        adjustments.uncentred_queries || adjustments.uncentred_keys) {
       kernel_.adjust(adjustments, scratch_.scores);
     }
   }

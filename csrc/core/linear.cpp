@@ -24,8 +24,6 @@ constexpr int kPartsPerThread = 4;
 // Under this many products, a second thread costs more than it saves.
 constexpr int64_t kFewestProductsToShare = 1 << 15;
 
-alignas(64) constexpr float kZeros[kMaxWidth] = {};
-
 float* work_of_this_thread() {
   thread_local Buffer<float> work;
   work.resize(work_floats(kMaxWidth));
@@ -124,7 +122,7 @@ void Linear::pack_strip(const Matrix& weights, int64_t strip, float* squared_ste
   float norms[kMaxStrip];
   for (int slice = 0; slice < slices_; ++slice) {
     const Rows rows = slice_of(weights, slice);
-    const Conditioning gains{kZeros, &weight_gain_[slice * kernel_.slice], 0};
+    const Conditioning gains{nullptr, &weight_gain_[slice * kernel_.slice], 0};
     CodedTokens coded = strip_at(strip)[slice];
     coded.squared_norms = norms;
     kernel_.scores[kScores8].pack_queries({&rows, first, first_bits(count), gains, false}, {},
@@ -144,7 +142,7 @@ void Linear::pack_tile(Pass& pass, int64_t tile, const SlicedBlock& block,
   float norms[kTile], noise[kTile] = {};
   for (int slice = 0; slice < slices_; ++slice) {
     const Rows rows = slice_of(pass.in, slice);
-    const Conditioning gains{kZeros, &input_gain_[slice * kernel_.slice], 0};
+    const Conditioning gains{nullptr, &input_gain_[slice * kernel_.slice], 0};
     CodedTokens coded = block[slice];
     coded.squared_norms = norms;
     kernel_.scores[kScores8].pack_keys({&rows, tile * kTile, first_bits(count), gains, false}, {},

@@ -1,5 +1,6 @@
 #include "core/schedule.h"
 
+#include <atomic>
 #include <span>
 
 #include "core/flash.h"
@@ -13,6 +14,9 @@ constexpr int kUsualStripsPerJob = 8;
 
 // Elements of Q, K and V that are held in packed form at once, unless one head has more.
 constexpr int64_t kElementsPerWave = int64_t{1} << 22;
+
+// More than this, as floats, would not stay in L2 until its turn.
+constexpr int64_t kMostElementsAhead = 1 << 17;
 
 std::vector<HeadId> list_heads(const Problem& problem) {
   std::vector<HeadId> ids;
@@ -75,37 +79,92 @@ void attend_together(const Problem& problem, std::span<const Head> heads, const 
   });
 }
 
+// A thread keeps its heads' memory for the next call, since fresh pages cost as much as packing.
+class KeptHeads {
+ public:
+  explicit KeptHeads(size_t count) : heads_(std::move(kept())) { resize(count); }
+  ~KeptHeads() {
+    int64_t bytes = 0;
+    for (const Head& head : heads_) bytes += head.bytes();
+    if (bytes <= kMostKeptBytes) kept() = std::move(heads_);
+  }
+
+  void resize(size_t count) {
+    heads_.resize(std::max(count, heads_.size()));
+    count_ = count;
+  }
+  std::span<Head> all() { return std::span(heads_).first(count_); }
+
+ private:
+  static constexpr int64_t kMostKeptBytes = 16 << 20;
+
+  static std::vector<Head>& kept() {
+    thread_local std::vector<Head> heads;
+    return heads;
+  }
+
+  std::vector<Head> heads_;
+  size_t count_ = 0;
+};
+
+// The lookahead takes the last first.
+void look_at(const Problem& problem, HeadId id, const Outputs& outputs, Lookahead& lookahead) {
+  if (elements_of(problem, id) > kMostElementsAhead) return;
+  const Sequence& sequence = *id.sequence;
+  const auto add = [&](const Operand& operand, int64_t head, int64_t tokens) {
+    const Rows rows = rows_of(problem, operand, sequence, head);
+    lookahead.add(rows.stored, tokens, rows.width);
+  };
+  const int64_t first = id.key_head * problem.group(), end = first + problem.group();
+  for (int64_t head = first; head < end; ++head) {
+    lookahead.add(outputs.out.matrix(sequence.index, head, sequence.first_query), sequence.queries,
+                  problem.value_width());
+  }
+  add(problem.value, id.key_head, sequence.keys);
+  add(problem.key, id.key_head, sequence.keys);
+  for (int64_t head = first; head < end; ++head) add(problem.query, head, sequence.queries);
+}
+
 // A small head is best left to one thread, whose cache then holds it from packing to output.
 void run_each_alone(const Problem& problem, std::span<const HeadId> ids, const Outputs& outputs,
                     Team& team) {
   const int chosen = problem.schedule.strips_per_job,
             per_job = chosen ? chosen : kUsualStripsPerJob;
-  std::vector<Head> heads(team.size());
-  team.run(ids.size(), [&](int64_t h, int member) {
-    Head& head = heads[member];
+  std::atomic<size_t> unclaimed = 0;
+  team.run(std::min<int64_t>(team.size(), ids.size()), [&](int64_t, int) {
+    KeptHeads heads(1);
+    Head& head = heads.all()[0];
     Scratch& scratch = team.scratch();
-    head.begin(problem, ids[h], scratch);
-    do {
-      for (int64_t job = 0; job < head.pack_jobs(); ++job) head.pack(job, scratch);
-    } while (head.refine());
-    const int64_t strips = strips_of(head);
-    for (int64_t first = 0; first < strips; first += per_job) {
-      attend(head, {first, std::min(strips, first + per_job)}, outputs, scratch);
+    for (size_t h = unclaimed++, next; h < ids.size(); h = next) {
+      head.begin(problem, ids[h], scratch);
+      do {
+        for (int64_t job = 0; job < head.pack_jobs(); ++job) head.pack(job, scratch);
+      } while (head.refine());
+      // The last heads are claimed late, for whichever thread is free by then.
+      const bool looks_ahead = unclaimed + team.size() <= ids.size();
+      if (looks_ahead && (next = unclaimed++) < ids.size())
+        look_at(problem, ids[next], outputs, scratch.lookahead);
+      const int64_t strips = strips_of(head);
+      for (int64_t first = 0; first < strips; first += per_job) {
+        attend(head, {first, std::min(strips, first + per_job)}, outputs, scratch);
+      }
+      scratch.lookahead.clear();
+      if (!looks_ahead) next = unclaimed++;
     }
   });
 }
 
 void run_in_waves(const Problem& problem, std::span<const HeadId> ids, const Outputs& outputs,
                   Team& team) {
-  std::vector<Head> heads;
+  KeptHeads heads(0);
   while (!ids.empty()) {
     size_t count = 0;
     for (int64_t held = 0; count < ids.size() && held < kElementsPerWave; ++count) {
       held += elements_of(problem, ids[count]);
     }
     heads.resize(count);
-    pack_together(problem, ids.first(count), heads, team);
-    attend_together(problem, heads, outputs, team);
+    pack_together(problem, ids.first(count), heads.all(), team);
+    attend_together(problem, heads.all(), outputs, team);
     ids = ids.subspan(count);
   }
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/buffer.h"
+#include "core/lookahead.h"
 #include "core/problem.h"
 
 namespace attn8 {
@@ -11,6 +12,7 @@ namespace attn8 {
 struct Scratch {
   void fit(const Problem& problem) {
     sums_per_strip = round_up(problem.value_width(), kRowAlign) * problem.kernel->strip;
+    lookahead.clear();
     work.resize(work_floats(std::max(problem.width(), problem.value_width())));
     sums.resize(kMostStripsPerJob * sums_per_strip);
   }
@@ -22,6 +24,7 @@ struct Scratch {
   int sums_per_strip;
   Buffer<float> sums;
   Buffer<float> work;
+  Lookahead lookahead;
 };
 
 }  // namespace attn8

@@ -4,6 +4,7 @@
 // packed into 32-bit words along the axis that a product sums over. Scores are in units of log2.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "core/rows.h"
@@ -23,6 +24,9 @@ constexpr float kLn2 = 0.69314718f;
 // An additive mask below this outweighs any score, unless its whole row is as low.
 constexpr float kFaint = -1e37f;
 
+// Up to this size, a bias can join a score in units of log2 and lose nothing that counts.
+constexpr float kMild = 256;
+
 using KeyBits = uint64_t;
 
 constexpr int64_t ceil_div(int64_t x, int64_t step) { return (x + step - 1) / step; }
@@ -33,7 +37,7 @@ constexpr KeyBits first_bits(int64_t count) {
 
 // Tokens become (x - centre) * gain, channel by channel.
 struct Conditioning {
-  const float* centre;
+  const float* centre;  // Q and K may have none.
   const float* gain;
   // A token smaller than this stays uncentred, since centring would only enlarge it. A squared
   // norm after the gain for Q and K; the largest magnitude after the gain for V.
@@ -108,6 +112,9 @@ struct CodedValues {
   int32_t* words;  // [words per channel][padded width]
 };
 
+// Cache lines that a product fetches as it goes. Fetching them at once would stall it.
+using Prefetches = std::array<const char*, kTile / 2>;
+
 // One strip against one tile. The weight of a key is exp(level) * 2^(lift + value - top).
 struct alignas(64) Scores {
   float values[kTile * kMaxStrip];  // [key][strip]
@@ -115,12 +122,14 @@ struct alignas(64) Scores {
   float level[kMaxStrip];
   float lift[kMaxStrip];
   int keys;  // A multiple of kKeyAlign.
+  const Prefetches* prefetches = nullptr;
 };
 
 struct alignas(64) Weights {
   int32_t words[kTile / 2 * kMaxStrip];  // [word][strip]
   float steps[kMaxStrip];
   int keys;
+  const Prefetches* prefetches = nullptr;
 };
 
 // The running softmax of one strip. Every sum is relative to exp(level).
@@ -133,13 +142,16 @@ struct alignas(64) RunningRows {
 };
 
 struct alignas(64) TileMask {
-  float bias[kMaxStrip * kTile];  // [query][key]
+  float decoded[kMaxStrip * kTile];
+  const char* bias;  // A strip of rows of kTile floats, in the caller's mask or in `decoded`.
+  int64_t bias_stride;
   int32_t visible[2][kMaxStrip];  // Each query's KeyBits, low half first.
   bool hides;
   bool has_bias;
+  bool sizes_join_late;  // A huge bias would swallow the sizes of V, and a soft cap bend them.
 };
 
-enum class BiasKind { kZero, kHidden, kFaint, kGeneral };
+enum class BiasKind { kZero, kHidden, kFaint, kMild, kGeneral };
 
 // What a tile's scores need beyond the product.
 struct Adjustments {

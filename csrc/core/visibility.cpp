@@ -73,6 +73,11 @@ void Visibility::mark_seen(float floor, std::vector<KeyBits>& seen) const {
   }
 }
 
+void Visibility::look_at_bias(Range queries, int64_t tile, Lookahead& lookahead) const {
+  if (mask_.row_stride == 0 || mask_.dtype == Dtype::kBool || queries.end > queries_) return;
+  lookahead.add(mask_at(queries.begin, tile), queries.size(), keys_in(tile));
+}
+
 void Visibility::read_one(int64_t query, int64_t tile, DirectRow& row) const {
   read_rows({query, query + 1}, tile, -INFINITY, static_cast<bool>(mask_), &row.visible);
   if (mask_ && mask_.dtype != Dtype::kBool) row.bias = mask_at(query, tile);
@@ -87,7 +92,8 @@ TileView Visibility::read(Range queries, int64_t tile, KeyBits present, TileMask
     if (bias == BiasKind::kHidden) return {0, false};
   }
   mask.has_bias = bias != BiasKind::kZero;
-  mask.hides = (mask.has_bias || capped_) && ~present;
+  mask.sizes_join_late = capped_ || (mask.has_bias && bias != BiasKind::kMild);
+  mask.hides = mask.sizes_join_late && ~present;
   const bool faint = bias == BiasKind::kFaint;
   const bool within_band = !(present & ~band(queries.end - 1, queries.begin, tile));
   if (!boolean && within_band && !mask.hides) return {present, faint};

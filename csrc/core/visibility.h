@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "core/lookahead.h"
 #include "core/problem.h"
 
 namespace attn8 {
@@ -31,6 +32,9 @@ class Visibility {
   // Fills `mask` for a strip and a tile. Keys that are not `present` hide themselves, through their
   // size, unless a bias or the soft cap makes that size join late.
   TileView read(Range queries, int64_t tile, KeyBits present, TileMask& mask) const;
+
+  // Has a part of a dense bias fetched. The part may lie beyond the mask.
+  void look_at_bias(Range queries, int64_t tile, Lookahead&) const;
 
   // Sets what one query sees of a tile, and its bias.
   void read_one(int64_t query, int64_t tile, DirectRow&) const;

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "kernels/codec.h"
+#include "kernels/masks.h"
 
 namespace attn8 {
 namespace {
@@ -51,17 +51,34 @@ inline void hide(const TileMask& mask, int lane, float* values, int keys) {
   }
 }
 
-// Leaves the scores in natural units: the lowest finite bias has no float in units of log2.
-inline void add_bias(const TileMask& mask, int lane, float* values, int keys) {
-  if (!mask.has_bias) return update(values, keys, [](int, Floats score) { return score * kLn2; });
-  alignas(64) float by_key[kTile * kLanes];
+// Replaces each score by join(score, bias), and returns the highest.
+template <class Join>
+inline Floats join_bias(const TileMask& mask, int lane, float* values, int keys, Join join) {
+  const char* const bias = mask.bias + lane * mask.bias_stride;
+  const int64_t stride = mask.bias_stride;
+  Floats top[2] = {splat(-kInfinity), splat(-kInfinity)};
   for (int j = 0; j < keys; j += kLanes) {
-    transpose(mask.bias + lane * kTile + j, kTile, by_key + j * kLanes, kLanes);
+    transpose([&](int i) { return load_as<Floats>(bias + i * stride + 4 * j); },
+              [&](int i, Floats of_key) {
+                if (kLanes > kKeyAlign && j + i >= keys) return;
+                const Floats score = join(load(values + (j + i) * kStrip), of_key);
+                store(values + (j + i) * kStrip, score);
+                top[i % 2] = max(top[i % 2], score);
+              });
   }
-  update(values, keys, [&](int j, Floats score) {
-    const Floats bias = load(by_key + j * kLanes);
+  return max(top[0], top[1]);
+}
+
+// Leaves the scores in natural units: the lowest finite bias has no float in units of log2.
+inline Floats add_any_bias(const TileMask& mask, int lane, float* values, int keys) {
+  return join_bias(mask, lane, values, keys, [](Floats score, Floats bias) {
     return bias == -kInfinity ? bias : score * kLn2 + bias;
   });
+}
+
+inline Floats add_mild_bias(const TileMask& mask, int lane, float* values, int keys) {
+  return join_bias(mask, lane, values, keys,
+                   [](Floats score, Floats bias) { return score + bias * kLog2E; });
 }
 
 // The sizes of V join after the level is taken out, or a huge bias would swallow them.
@@ -78,9 +95,15 @@ inline void adjust(const Adjustments& adjustments, Scores& scores) {
     float* const values = scores.values + lane;
     if (a.uncentred_queries | a.uncentred_keys) correct_uncentred(a, lane, values, keys);
     if (a.softcap != 0) cap(a, lane, values, keys);
-    if (a.log2_size) add_bias(*a.mask, lane, values, keys);
+    Floats top{};
+    if (a.mask->has_bias) {
+      top = (a.log2_size ? add_any_bias : add_mild_bias)(*a.mask, lane, values, keys);
+    } else if (a.log2_size) {
+      update(values, keys, [](int, Floats score) { return score * kLn2; });
+    }
     if (a.mask->hides) hide(*a.mask, lane, values, keys);
-    Floats top = highest(values, keys), level = top * kLn2;
+    if (a.mask->hides || !a.mask->has_bias) top = highest(values, keys);
+    Floats level = top * kLn2;
     if (a.log2_size) {
       level = top;
       add_sizes(a.log2_size, level, values, keys);

@@ -92,17 +92,15 @@ struct Fp8 : Wide {
 };
 
 // The squared norm of the terms that each accumulator of a codec would get.
-template <class C>
+template <class C, int kChains = C::kTermsPerWord>
 struct AccumulatorNorms {
-  Floats squares[C::kTermsPerWord] = {};
+  Floats squares[kChains] = {};
 
-  void add(int term, Floats x) { squares[term] += x * x; }
+  void add(int term, Floats x) { squares[term * kChains / C::kTermsPerWord] += x * x; }
 
   Floats largest() const {
     Floats sums[C::kAccumulators] = {};
-    for (int term = 0; term < C::kTermsPerWord; ++term) {
-      sums[term * C::kAccumulators / C::kTermsPerWord] += squares[term];
-    }
+    for (int i = 0; i < kChains; ++i) sums[i * C::kAccumulators / kChains] += squares[i];
     return max(sums[0], sums[C::kAccumulators - 1]);
   }
 };

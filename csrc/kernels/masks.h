@@ -38,28 +38,47 @@ inline void read_visible(const Matrix& mask, int rows, int keys, float floor, Ke
   }
 }
 
+inline Floats bias_at(const TileMask& tile, int query, int key) {
+  return load_as<Floats>(tile.bias + query * tile.bias_stride + 4 * key);
+}
+
+// Floats are used where they lie, unless the strip or the tile overhangs them.
+inline void locate_bias(const Matrix& mask, int rows, int keys, TileMask& tile) {
+  const bool repeats = mask.row_stride == 0;
+  tile.bias = mask.data;
+  tile.bias_stride = mask.row_stride;
+  if (mask.dtype == Dtype::kFloat32 && mask.column_stride == 4 && keys == kTile &&
+      (repeats || rows == kStrip)) {
+    return;
+  }
+  for (int i = 0; i < (repeats ? 1 : kStrip); ++i) {
+    float* const bias = tile.decoded + i * kTile;
+    decode_row(mask, i < rows ? i : 0, keys, bias);
+    std::fill(bias + keys, bias + kTile, bias[0]);
+  }
+  tile.bias = reinterpret_cast<const char*>(tile.decoded);
+  tile.bias_stride = repeats ? 0 : kTile * sizeof(float);
+}
+
 inline BiasKind read_bias(const Matrix& mask, int rows, int keys, TileMask& tile) {
   const int distinct_rows = mask.row_stride == 0 ? 1 : rows;
-  const Matrix ahead = next_tile(mask);
-  Floats highest = splat(-kInfinity);
-  Ints largest_bits{};
-  for (int i = 0; i < distinct_rows; ++i) {
-    float* const bias = tile.bias + i * kTile;
-    prefetch_row(ahead, i, kTile);
-    decode_row(mask, i, keys, bias);
-    for (int j = keys; j % kRowAlign; ++j) bias[j] = bias[0];
-    for (int j = 0; j < keys; j += kLanes) {
-      highest = max(highest, load(bias + j));
-      largest_bits = max(largest_bits, magnitude_bits(load(bias + j)));
+  locate_bias(mask, rows, keys, tile);
+  const auto reduce = [&](auto result, auto term) __attribute__((always_inline)) {
+    for (int i = 0; i < distinct_rows; ++i) {
+      auto of_row = term(bias_at(tile, i, 0));
+#pragma GCC unroll 16
+      for (int j = kLanes; j < kTile; j += kLanes) of_row = max(of_row, term(bias_at(tile, i, j)));
+      result = max(result, of_row);
     }
-  }
+    return result;
+  };
+  const Ints largest_bits = reduce(Ints{}, magnitude_bits);
   if (!any(largest_bits != 0)) return BiasKind::kZero;
-  const bool any_nan = any(largest_bits > as_ints(splat(kInfinity)));
-  if (!any_nan && !any(highest > -kInfinity)) return BiasKind::kHidden;
-  for (int i = distinct_rows; i < kStrip; ++i) {
-    std::memcpy(tile.bias + i * kTile, tile.bias, kTile * sizeof(float));
-  }
-  return any_nan || any(highest > kFaint) ? BiasKind::kGeneral : BiasKind::kFaint;
+  if (!any(largest_bits > as_ints(splat(kMild)))) return BiasKind::kMild;
+  if (any(largest_bits > as_ints(splat(kInfinity)))) return BiasKind::kGeneral;
+  const Floats highest = reduce(splat(-kInfinity), [](Floats x) { return x; });
+  if (!any(highest > -kInfinity)) return BiasKind::kHidden;
+  return any(highest > kFaint) ? BiasKind::kGeneral : BiasKind::kFaint;
 }
 
 }  // namespace

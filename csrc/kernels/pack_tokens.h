@@ -11,40 +11,44 @@ namespace attn8 {
 namespace {
 
 template <int kRadix>
-inline void hadamard_pass(Floats* columns, int size, int distance) {
-  constexpr int kLevels = std::countr_zero(unsigned{kRadix});
-  const float norm = 1 / __builtin_sqrtf(kRadix);
+[[gnu::always_inline]] inline void butterflies(Floats* x) {
+#pragma GCC unroll 4
+  for (int distance = 1; distance < kRadix; distance *= 2) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kRadix; ++i) {
+      if (i & distance) continue;
+      const Floats a = x[i], b = x[i + distance];
+      x[i] = a + b;
+      x[i + distance] = a - b;
+    }
+  }
+}
+
+// The last pass of a block also scales it.
+template <int kRadix, bool kLast>
+[[gnu::always_inline]] inline void hadamard_pass(Floats* columns, int size, int distance) {
+  const float norm = 1 / __builtin_sqrtf(size);
   for (int block = 0; block < size; block += kRadix * distance) {
     for (Floats* at = columns + block; at < columns + block + distance; ++at) {
       Floats x[kRadix];
 #pragma GCC unroll 8
       for (int i = 0; i < kRadix; ++i) x[i] = at[i * distance];
-#pragma GCC unroll 3
-      for (int level = 0; level < kLevels; ++level) {
+      butterflies<kRadix>(x);
 #pragma GCC unroll 8
-        for (int i = 0; i < kRadix; ++i) {
-          if (i >> level & 1) continue;
-          const Floats a = x[i], b = x[i + (1 << level)];
-          x[i] = a + b;
-          x[i + (1 << level)] = a - b;
-        }
-      }
-#pragma GCC unroll 8
-      for (int i = 0; i < kRadix; ++i) at[i * distance] = x[i] * norm;
+      for (int i = 0; i < kRadix; ++i) at[i * distance] = kLast ? x[i] * norm : x[i];
     }
   }
 }
 
 // Spreads an outlier channel over a block of up to 64. Orthonormal, so dot products are kept.
+template <int kSize = 64>
 inline void rotate_columns(Floats* columns, int width) {
-  while (width > 1) {
-    const int size = std::min<int>(64, std::bit_floor(static_cast<unsigned>(width)));
-    int distance = 1;
-    for (; distance * 8 <= size; distance *= 8) hadamard_pass<8>(columns, size, distance);
-    if (distance * 4 == size) hadamard_pass<4>(columns, size, distance);
-    if (distance * 2 == size) hadamard_pass<2>(columns, size, distance);
-    columns += size;
-    width -= size;
+  for (; width >= kSize; width -= kSize, columns += kSize) {
+    if constexpr (kSize > 8) hadamard_pass<8, false>(columns, kSize, 1);
+    hadamard_pass<(kSize > 8 ? kSize / 8 : kSize), true>(columns, kSize, kSize > 8 ? 8 : 1);
+  }
+  if constexpr (kSize > 2) {
+    if (width > 1) rotate_columns<kSize / 2>(columns, width);
   }
 }
 
@@ -73,18 +77,34 @@ inline void round_columns_to_fp8(Floats* columns, int width) {
   const int width = tokens.rows->width, stride = round_up(width, kRowAlign);
   const float* const centre = tokens.conditioning.centre;
   const float* const gain = tokens.conditioning.gain;
-  read_tokens(tokens, offset, rows);
+  const TokenRows read = token_rows(tokens, offset, rows);
+  const int64_t row_stride = tokens.rows->stored.row_stride;
+  alignas(64) float taken[kMaxWidth];
+  for (int c = 0; centre && c < width; c += kLanes)
+    store(taken + c, load(centre + c) * load(gain + c));
+  // While the tokens are rows, a channel's centre and gain need no broadcast.
+  Floats squares[2] = {};
   for (int c = 0; c < width; c += kLanes) {
-    transpose(rows + c, stride, reinterpret_cast<float*>(columns + c), kLanes);
+    prefetch_tokens(read, row_stride, c);
+    const Floats gains = load(gain + c);
+    if (!centre) {
+      transpose([&](int i) { return read.at(i, c) * gains; },
+                [&](int i, Floats x) { columns[c + i] = x; });
+      continue;
+    }
+    const Floats centres = load(centre + c);
+    transpose([&](int i) { return (read.at(i, c) - centres) * gains; },
+              [&](int i, Floats x) {
+                columns[c + i] = x;
+                squares[i % 2] += (x + taken[c + i]) * (x + taken[c + i]);
+              });
   }
-  const Floats squared_norm = sum_channels(width, [&](int c) {
-    const Floats x = columns[c] * gain[c];
-    return x * x;
-  });
-  const Ints centred = squared_norm >= tokens.conditioning.too_small;
+  const Ints centred = squares[0] + squares[1] >= tokens.conditioning.too_small;
   const Floats centring = centred ? splat(1.0f) : Floats{};
-#pragma GCC unroll 4
-  for (int c = 0; c < width; ++c) columns[c] = (columns[c] - centring * centre[c]) * gain[c];
+  for (int c = 0; any(~centred) && c < width; c += kLanes) {
+    transpose([&](int i) { return read.at(i, c) * load(gain + c); },
+              [&](int i, Floats x) { columns[c + i] = centred ? columns[c + i] : x; });
+  }
 
   for (int p = 0; p < projections.count; ++p) {
     const float* const vector = projections.vectors + p * stride;

@@ -22,16 +22,14 @@ constexpr auto kJitter = [] {
 
 // For each of kLanes rows, the largest magnitude of term(row, channel).
 template <class Term>
-inline Floats row_sizes(int width, Term term) {
-  alignas(64) float partial[kLanes * kLanes], by_row[kLanes * kLanes];
-  for (int i = 0; i < kLanes; ++i) {
-    Ints largest{};
-    for (int c = 0; c < width; c += kLanes) largest = max(largest, magnitude_bits(term(i, c)));
-    store(partial + i * kLanes, as_floats(largest));
+[[gnu::always_inline]] inline Floats row_sizes(int width, Term term) {
+  Ints partial[kLanes] = {}, largest{};
+  for (int c = 0; c < width; c += kLanes) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) partial[i] = max(partial[i], magnitude_bits(term(i, c)));
   }
-  transpose(partial, kLanes, by_row, kLanes);
-  Ints largest{};
-  for (int i = 0; i < kLanes; ++i) largest = max(largest, as_ints(load(by_row + i * kLanes)));
+  transpose([&](int i) { return as_floats(partial[i]); },
+            [&](int, Floats x) { largest = max(largest, as_ints(x)); });
   return as_floats(largest);
 }
 
@@ -40,20 +38,28 @@ inline Floats condition_values(const Tokens& tokens, int offset, float* rows, Va
   const int width = tokens.rows->width, stride = round_up(width, kRowAlign);
   const float* const centre = tokens.conditioning.centre;
   const float* const gain = tokens.conditioning.gain;
-  read_tokens(tokens, offset, rows);
+  const TokenRows read = token_rows(tokens, offset, rows);
+  const int64_t row_stride = tokens.rows->stored.row_stride;
 
-  const Floats plain_size =
-      row_sizes(width, [&](int i, int c) { return load(rows + i * stride + c) * load(gain + c); });
   const Ints present = lanes_of(tokens.present >> offset);
-  const Ints centred = present & (plain_size >= tokens.conditioning.too_small);
+  Ints centred = present;
+  if (tokens.conditioning.too_small > 0) {
+    const auto plain = [&](int i, int c) { return read.at(i, c) * load(gain + c); };
+    centred &= row_sizes(width, plain) >= tokens.conditioning.too_small;
+  }
   alignas(64) float centring[kLanes];
   store(centring, centred ? splat(1.0f) : Floats{});
   const Floats size = row_sizes(width, [&](int i, int c) {
-    float* const at = rows + i * stride + c;
-    const Floats x = (load(at) - centring[i] * load(centre + c)) * load(gain + c);
-    store(at, x);
+    if (i == 0) prefetch_tokens(read, row_stride, c);
+    const Floats x = (read.at(i, c) - centring[i] * load(centre + c)) * load(gain + c);
+    store(rows + i * stride + c, x);
     return x;
   });
+
+  // The products read channels in multiples of kKeyAlign.
+  for (int i = 0, c = round_up(width, kLanes); c % kKeyAlign && i < kLanes; ++i) {
+    store(rows + i * stride + c, Floats{});
+  }
 
   const Ints finite = size <= kLargestSize;
   for (uint64_t bad = lane_bits(~finite); bad; bad &= bad - 1) {

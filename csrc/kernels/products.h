@@ -68,6 +68,15 @@ template <class C, class Start, class Finish>
   }
 }
 
+// Calls product(fetch), where fetch(row) fetches that row's share of the lines, if there are any.
+template <class Product>
+[[gnu::always_inline]] inline void while_fetching(const Prefetches* lines, Product product) {
+  if (!lines) return product([](int) {});
+  product([lines](int row) __attribute__((always_inline)) {
+    if (row % 2 == 0) __builtin_prefetch((*lines)[row / 2u % lines->size()], 0, 2);
+  });
+}
+
 template <class C>
 void multiply_scores(const CodedTokens& queries, const CodedTokens& keys, int width,
                      const float* key_terms, const float* log2_size, Scores& scores) {
@@ -81,13 +90,16 @@ void multiply_scores(const CodedTokens& queries, const CodedTokens& keys, int wi
   constexpr int kRunWords = C::kRunTerms / C::kTermsPerWord;
   Floats top[kStripVectors];
 
-  const auto add_run = [&](int first, auto earlier) __attribute__((always_inline)) {
+  const auto add_run = [&](int first, auto fetch, auto earlier) __attribute__((always_inline)) {
     const int32_t* const starts = keys.starts + first / kRunWords * kTile;
     top[0] = top[1] = splat(-kInfinity);
     multiply<C>(
         queries.words + first * kStrip, keys.words + first * kTile, kTile, scores.keys,
         std::min(kRunWords, words - first),
-        [&](int key) { return C::kQueryOffset ? splat(starts[key]) : Ints{}; },
+        [&](int key) {
+          fetch(key);
+          return C::kQueryOffset ? splat(starts[key]) : Ints{};
+        },
         [&](int key, int v, Floats product) {
           float* const score = scores.values + key * kStrip + v * kLanes;
           const Floats sum = product * key_steps[key] * query_steps[v] + earlier(key, score);
@@ -95,10 +107,12 @@ void multiply_scores(const CodedTokens& queries, const CodedTokens& keys, int wi
           top[v] = max(top[v], sum);
         });
   };
-  add_run(0, [&](int key, const float*) { return splat(bias[key]); });
+  while_fetching(scores.prefetches, [&](auto fetch) __attribute__((always_inline)) {
+    add_run(0, fetch, [&](int key, const float*) { return splat(bias[key]); });
+  });
   if constexpr (C::kRunTerms < kMaxWidth) {
     for (int first = kRunWords; first < words; first += kRunWords) {
-      add_run(first, [](int, const float* score) { return load(score); });
+      add_run(first, [](int) {}, [](int, const float* score) { return load(score); });
     }
   }
   for (int v = 0; v < kStripVectors; ++v) {
@@ -114,13 +128,19 @@ void accumulate(const Weights& weights, const CodedValues& values, RunningRows& 
   const Floats weight_steps[] = {load(weights.steps), load(weights.steps + kLanes)};
   const float* const value_steps = values.steps;
   float* const sums = rows.sums;
-  multiply<C>(
-      weights.words, values.words, round_up(rows.width, kRowAlign), rows.width,
-      weights.keys / C::kTermsPerWord, [](int) { return Ints{}; },
-      [&](int channel, int v, Floats product) {
-        float* const sum = sums + channel * kStrip + v * kLanes;
-        store(sum, load(sum) + product * value_steps[channel] * weight_steps[v]);
-      });
+  while_fetching(weights.prefetches, [&](auto fetch) __attribute__((always_inline)) {
+    multiply<C>(
+        weights.words, values.words, round_up(rows.width, kRowAlign), rows.width,
+        weights.keys / C::kTermsPerWord,
+        [&](int channel) {
+          fetch(channel);
+          return Ints{};
+        },
+        [&](int channel, int v, Floats product) {
+          float* const sum = sums + channel * kStrip + v * kLanes;
+          store(sum, load(sum) + product * value_steps[channel] * weight_steps[v]);
+        });
+  });
 }
 
 }  // namespace

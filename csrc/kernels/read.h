@@ -125,6 +125,15 @@ inline void prefetch_row(const Matrix& matrix, int64_t row, int width) {
   }
 }
 
+alignas(64) constexpr float kZeroRow[kMaxWidth] = {};
+
+// kLanes tokens as padded rows of floats. Absent ones are zeros.
+struct TokenRows {
+  const char* rows[kLanes];
+
+  Floats at(int token, int channel) const { return load_as<Floats>(rows[token] + 4 * channel); }
+};
+
 // Reads kLanes tokens, from `offset` within the block, as padded rows. Absent ones are zeros.
 inline void read_tokens(const Tokens& tokens, int offset, float* out) {
   const Rows rows = *tokens.rows;
@@ -136,6 +145,39 @@ inline void read_tokens(const Tokens& tokens, int offset, float* out) {
     } else {
       std::memset(out, 0, stride * sizeof(float));
     }
+  }
+}
+
+// Plain floats are used where they lie. Anything else is decoded into `work`.
+[[gnu::always_inline]] inline TokenRows token_rows(const Tokens& tokens, int offset, float* work) {
+  const Rows& rows = *tokens.rows;
+  const Matrix stored = rows.stored;
+  TokenRows found;
+  if (stored.dtype != Dtype::kFloat32 || stored.column_stride != 4 || rows.cos ||
+      rows.width % kLanes) {
+    read_tokens(tokens, offset, work);
+    for (int i = 0; i < kLanes; ++i) {
+      found.rows[i] = reinterpret_cast<const char*>(work + i * round_up(rows.width, kRowAlign));
+    }
+    return found;
+  }
+  const KeyBits present = tokens.present >> offset;
+  const int64_t first = tokens.first + offset;
+  for (int i = 0; i < kLanes; ++i) {
+    found.rows[i] =
+        present >> i & 1 ? stored.at(first + i) : reinterpret_cast<const char*>(kZeroRow);
+  }
+  return found;
+}
+
+// The channels from c on, of the tokens that are read next.
+[[gnu::always_inline]] inline void prefetch_tokens(const TokenRows& rows, int64_t row_stride,
+                                                   int c) {
+  if (c % 16) return;
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(rows.rows[i]) + 16 * row_stride + 4 * c;
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
   }
 }
 

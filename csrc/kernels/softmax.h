@@ -64,6 +64,13 @@ template <class C, class Code>
   return C::total(total);
 }
 
+template <int kCount>
+inline Floats sum_of(const Floats (&terms)[kCount]) {
+  Floats sum = terms[0];
+  for (int i = 1; i < kCount; ++i) sum += terms[i];
+  return sum;
+}
+
 struct LaneCoding {
   Floats top, gain;  // A code is weight_of(score, top) * gain.
   bool drifted;
@@ -77,20 +84,22 @@ inline LaneCoding softmax_lanes(int lane, Scores& scores, const ValueSizes& size
   float* const values = scores.values + lane;
   const Floats top = max(splat(kLowest), load(scores.top + lane));
 
+  // With few registers, a second chain of sums would push the constants out.
+  constexpr int kChains = kVectorRegisters / 16;
   // The masses sum unrounded weights, so that a tail which rounds to zero still counts.
-  Floats centred[2] = {}, unrounded[2] = {}, plain = {};
+  Floats centred[kChains] = {}, unrounded[kChains] = {}, plain = {};
   const auto weigh = [&](int j, int t) __attribute__((always_inline)) {
     const Floats weight = weight_of<C>(values + (j + t) * kStrip, top);
-    centred[t % 2] += weight * sizes.centred_mass[j + t];
+    centred[t % kChains] += weight * sizes.centred_mass[j + t];
     if constexpr (kAnyPlain) plain += weight * sizes.plain_mass[j + t];
-    if constexpr (kTerms == 4) unrounded[t % 2] += weight;
+    if constexpr (kTerms == 4) unrounded[t % kChains] += weight;
     return weight_as_multiplied<C>(weight);
   };
   Floats gain = splat(1.0f), rounded;
   if constexpr (C::kMaxValueNorm == 0) {
     rounded = pack_weights<C>(keys, weights.words + lane, weigh);
   } else {
-    AccumulatorNorms<C> norms;
+    AccumulatorNorms<C, C::kAccumulators> norms;
     for (int j = 0; j < keys; j += kTerms) {
 #pragma GCC unroll 4
       for (int t = 0; t < kTerms; ++t) {
@@ -109,7 +118,7 @@ inline LaneCoding softmax_lanes(int lane, Scores& scores, const ValueSizes& size
   const Floats tile_level = load(scores.level + lane);
   const Floats level = raise_level(tile_level, lane, rows);
   const Floats share = exp2<5>((tile_level - level) * kLog2E + load(scores.lift + lane));
-  const Floats added_centred = (centred[0] + centred[1]) * share, added_plain = plain * share;
+  const Floats added_centred = sum_of(centred) * share, added_plain = plain * share;
   const Floats centred_mass = load(rows.centred_mass + lane) + added_centred;
   const Floats plain_mass = load(rows.plain_mass + lane) + added_plain;
   store(weights.steps + lane, share / gain);
@@ -117,7 +126,7 @@ inline LaneCoding softmax_lanes(int lane, Scores& scores, const ValueSizes& size
   store(rows.plain_mass + lane, plain_mass);
   if constexpr (kTerms != 4) return {top, gain, false};
 
-  const Floats due = (unrounded[0] + unrounded[1]) * gain, drift = abs(due - rounded);
+  const Floats due = sum_of(unrounded) * gain, drift = abs(due - rounded);
   const Ints harmful =
       drift * (added_centred + added_plain) > kHarmlessDrift * due * (centred_mass + plain_mass);
   return {top, gain, any((drift > kDriftByChance) & harmful)};

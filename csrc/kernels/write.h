@@ -27,25 +27,25 @@ inline void encode(char* to, Floats x) {
 template <Dtype kDtype>
 void write_rows(const RunningRows& rows, const OutputRows output, float* work) {
   constexpr int kSize = size_of(kDtype);
-  const int width = rows.width, stride = round_up(width, kRowAlign);
+  const int width = rows.width;
   for (int lane = 0; lane < output.count; lane += kLanes) {
+    // A square that overhangs the output is written to `work` first.
+    const int count = std::min(kLanes, output.count - lane);
+    const Floats sum_factors = load(output.sum_factor + lane);
     for (int c = 0; c < width; c += kLanes) {
-      transpose(rows.sums + c * kStrip + lane, kStrip, work + c, stride);
-    }
-    for (int i = lane; i < std::min(output.count, lane + kLanes); ++i) {
-      const float* const sums = work + (i - lane) * stride;
-      const float sum_factor = output.sum_factor[i], centre_factor = output.centre_factor[i];
-      const auto result = [&](int c) {
-        return load(sums + c) * sum_factor * load(output.unit + c) +
-               load(output.centre + c) * centre_factor;
-      };
-      char* const to = output.out.at(i);
-      int c = 0;
-      for (; c + kLanes <= width; c += kLanes) encode<kDtype>(to + c * kSize, result(c));
-      if (c < width) {
-        char tail[kLanes * kSize];
-        encode<kDtype>(tail, result(c));
-        std::memcpy(to + c * kSize, tail, (width - c) * kSize);
+      const bool whole = count == kLanes && c + kLanes <= width;
+      char* const to = whole ? output.out.at(lane) + c * kSize : reinterpret_cast<char*>(work);
+      const int64_t stride = whole ? output.out.row_stride : sizeof(Floats);
+      const float* const sums = rows.sums + c * kStrip + lane;
+      const Floats units = load(output.unit + c), centres = load(output.centre + c);
+      transpose([&](int i) { return load(sums + i * kStrip) * sum_factors; },
+                [&](int i, Floats x) {
+                  encode<kDtype>(to + i * stride,
+                                 x * units + centres * output.centre_factor[lane + i]);
+                });
+      for (int i = 0; !whole && i < count; ++i) {
+        std::memcpy(output.out.at(lane + i) + c * kSize, to + i * stride,
+                    std::min(kLanes, width - c) * kSize);
       }
     }
   }

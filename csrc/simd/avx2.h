@@ -68,7 +68,7 @@ template <class Polynomial>
 inline Floats exp2_from_fraction(Floats x, Polynomial exp2_of_fraction) {
   x = _mm256_max_ps(splat(-127.0f), x);
   const Floats whole = floor(x);
-  const Floats power = as_floats(round_to_ints(whole * 0x1p23f + 127 * 0x1p23f));
+  const Floats power = Floats(Words(whole + (0x1p23f + 127)) << 23);
   return exp2_of_fraction(x - whole) * power;
 }
 

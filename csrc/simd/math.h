@@ -73,15 +73,13 @@ template <int kBlock>
   }
 }
 
-// Transposes a square of kLanes by kLanes floats.
-[[gnu::always_inline]] inline void transpose(const float* from, int from_stride, float* to,
-                                             int to_stride) {
+// Transposes a square of kLanes by kLanes floats: calls put(i, column i) for the rows get(i).
+template <class Get, class Put>
+[[gnu::always_inline]] inline void transpose(Get get, Put put) {
   Floats rows[kLanes];
 #pragma GCC unroll 4
   for (int i = 0; i < kLanes; i += 4) {
-    const float* quad = from + i * from_stride;
-    const Floats a = load(quad), b = load(quad + from_stride);
-    const Floats c = load(quad + 2 * from_stride), d = load(quad + 3 * from_stride);
+    const Floats a = get(i), b = get(i + 1), c = get(i + 2), d = get(i + 3);
     const Floats ac_low = shuffle<Interleave<0>>(a, c), ac_high = shuffle<Interleave<1>>(a, c);
     const Floats bd_low = shuffle<Interleave<0>>(b, d), bd_high = shuffle<Interleave<1>>(b, d);
     rows[i] = shuffle<Interleave<0>>(ac_low, bd_low);
@@ -91,7 +89,13 @@ template <int kBlock>
   }
   swap_blocks<4>(rows);
 #pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) store(to + i * to_stride, rows[i]);
+  for (int i = 0; i < kLanes; ++i) put(i, rows[i]);
+}
+
+[[gnu::always_inline]] inline void transpose(const float* from, int from_stride, float* to,
+                                             int to_stride) {
+  transpose([&](int i) { return load(from + i * from_stride); },
+            [&](int i, Floats x) { store(to + i * to_stride, x); });
 }
 
 // The largest of lanes that hold magnitudes, NaN above all.
