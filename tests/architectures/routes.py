@@ -24,6 +24,7 @@ def always_int16():
     patches = ExitStack()
     patches.enter_context(mock.patch.object(CpuBackend, "unprofitable", return_value=None))
     patches.enter_context(mock.patch.object(CpuBackend, "precision_for", return_value="int16"))
+    patches.enter_context(mock.patch("attn8.dispatch.decide._FEWEST_SCORES", 0))
     return patches
 
 

@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import attn8
 from attn8.backends.cpu import machine
+from attn8.backends.cpu.profit import Sizes
+from attn8.spec.describe import describe
 from models import needs_tuned_kernel
 from oracle import attention64, head_error, inputs
 
@@ -156,6 +158,17 @@ def test_one_dynamic_graph_serves_all_lengths(method):
             got = compiled(*tensors)
         assert len(calls) == 1
         assert all(map(torch.equal, got, layer(*tensors)))
+
+
+@needs_tuned_kernel
+def test_the_cost_model_counts_what_causality_and_windows_save():
+    def scores(**options):
+        return Sizes.of(describe(*inputs(4096, 4096, 8), **options)[0]).amounts(False).score
+
+    whole = scores()
+    assert whole == 2 * 4096**2
+    assert 0.5 < scores(is_causal=True) / whole < 0.52
+    assert 0.06 < scores(window=(255, 0)) / whole < 0.08
 
 
 def test_inductor_takes_quantized_packed_and_differentiated_calls():

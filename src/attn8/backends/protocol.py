@@ -49,8 +49,8 @@ class Backend(Protocol):
 
 def unsupported_by_kernels(problem: Problem, largest_head: int) -> str | None:
     """The limits that every compiled kernel shares."""
-    dtypes = [problem.out_dtype, *(operand.data.dtype for operand in problem.operands)]
-    if torch.float64 in dtypes or (
+    query, key, value = problem.query.data, problem.key.data, problem.value.data
+    if torch.float64 in (problem.out_dtype, query.dtype, key.dtype, value.dtype) or (
         problem.mask is not None and problem.mask.dtype == torch.float64
     ):
         return "the kernels take no float64"

@@ -59,7 +59,8 @@ def attention(
     Returns:
         The output, or (output, lse).
     """
-    plain = all(x is None for x in (window, softcap, sinks, rope, out_dtype, backend))
+    plain = window is None and softcap is None and sinks is None and rope is None
+    plain = plain and out_dtype is None and backend is None
     if plain and return_lse is False and causal_align == "top_left" and precision in PRECISIONS:
         out = short_call(
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision

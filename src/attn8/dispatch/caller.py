@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from attn8.backends.protocol import TOO_SMALL
 from attn8.dispatch.decide import TOO_FEW_QUERIES
 from attn8.torch_private import run_while_tracing
 
@@ -58,7 +59,8 @@ class Caller:
         self.name, self.notices = name, notices or Notices()
         self.low_precision = 0
         # These two are counted under the interpreter's lock alone, for speed.
-        self.short_calls = self.linear_calls = 0
+        self.short_calls = {TOO_FEW_QUERIES: 0, TOO_SMALL: 0}
+        self.linear_calls = 0
         self.reasons: Counter[str] = Counter()
         key = os.urandom(_KEY_BYTES)  # A saved graph takes its tags to other processes.
         text = (name or "").encode().ljust(_TAG_BYTES - _KEY_BYTES, b"\0") + key
@@ -147,5 +149,5 @@ def total(callers: Iterable[Caller]) -> Stats:
         for caller in callers:
             low_precision += caller.low_precision
             linear += caller.linear_calls
-            reasons += caller.reasons + Counter({TOO_FEW_QUERIES: caller.short_calls})
+            reasons += caller.reasons + Counter(caller.short_calls)
     return Stats(low_precision, reasons.total(), dict(reasons.most_common()), linear)

@@ -4,7 +4,9 @@ It depends on the call, the options and the machine. Earlier calls and record() 
 """
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 import torch
 
@@ -18,6 +20,8 @@ from attn8.torch_private import in_differentiated_function, is_jit_tracing, run_
 
 # With fewer, no number of float keys repays quantizing them.
 _FEWEST_QUERIES = 16
+# Of all heads. With fewer, exact attention is over before a kernel has started.
+_FEWEST_SCORES = 1 << 16
 
 TOO_FEW_QUERIES = "too few queries to repay quantizing"
 GRADIENTS = "gradients are needed (use torch.no_grad() for inference)"
@@ -51,10 +55,14 @@ class Decision:
             ) from error
 
 
-def fewest_queries(precision: str, requested: str | None) -> int:
+def why_short(query: Sequence[int], keys: int, precision: str, requested: str | None) -> str | None:
     """The first rule for a batch of float tensors. Short calls ask it before they are described."""
     # FP8 is asked for to judge it, not for its speed.
-    return _FEWEST_QUERIES if requested is None and precision not in ("fp8", "exact") else 0
+    if requested is not None or precision in ("fp8", "exact"):
+        return None
+    if query[-2] < _FEWEST_QUERIES:
+        return TOO_FEW_QUERIES
+    return TOO_SMALL if prod(query[:-1]) * keys < _FEWEST_SCORES else None
 
 
 def decide(problem: Problem, requested: str | None, may_train: bool = True) -> Decision:
@@ -63,8 +71,9 @@ def decide(problem: Problem, requested: str | None, may_train: bool = True) -> D
         return Decision()
     coded = problem.key.descale is not None and problem.value.descale is not None
     plain = not coded and problem.query_offsets is None
-    if plain and problem.queries < fewest_queries(problem.precision, requested):
-        return Decision(reason=TOO_FEW_QUERIES)
+    shape = problem.query.data.shape
+    if plain and (short := why_short(shape, problem.keys, problem.precision, requested)):
+        return Decision(reason=short)
     if may_train and (training := training_reason(problem)):
         if requested is not None:
             raise refusal(requested, training)

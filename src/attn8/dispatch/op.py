@@ -11,7 +11,7 @@ from attn8.dispatch.record import note_decision
 from attn8.spec.problem import OPTIONS, Operand, Problem
 from attn8.torch_private import is_traced
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = {torch.Tensor, torch.nn.Parameter, type(None)}
 _OPTIONS = tuple(each for each in OPTIONS if each.schema is not None)
 
 # The options have defaults, so that a program saved before one was added still loads.
@@ -29,8 +29,8 @@ _library.define(
 
 def is_needed(problem: Problem) -> bool:
     """Eager calls on plain tensors skip the operator."""
-    tensors = [problem.mask, *(operand.data for operand in problem.operands)]
-    return is_traced() or any(x is not None and type(x) not in _PLAIN for x in tensors)
+    tensors = problem.mask, problem.query.data, problem.key.data, problem.value.data
+    return is_traced() or not _PLAIN.issuperset(map(type, tensors))
 
 
 def run(problem: Problem, backend: str | None, caller: Caller | None) -> Tensors:

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from attn8.dispatch.decide import TOO_FEW_QUERIES, fewest_queries
+from attn8.dispatch.decide import why_short
 from attn8.dispatch.record import note_exact
 from attn8.numerics.sdpa import nan_may_be_misplaced, sdpa
+from attn8.spec.describe import are_usual
 from attn8.torch_private import is_traced
-
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def short_call(
@@ -27,41 +26,25 @@ def short_call(
     enable_gqa: Any,
     precision: str,
 ) -> torch.Tensor | None:
-    if is_traced() or not type(query) is type(key) is type(value) is torch.Tensor:
-        return None
-    if query.is_nested or key.is_nested or value.is_nested or not query.is_cpu:
+    if is_traced() or type(enable_gqa) is not bool or not are_usual(query, key, value, enable_gqa):
         return None
     shape, key_shape = query.shape, key.shape
+    reason = why_short(shape, key_shape[2], precision, None)
     if not (
-        len(shape) == len(key_shape) == 4
-        and shape[2]
-        and shape[2] < fewest_queries(precision, None)
-    ):
-        return None
-    if not (
-        key_shape == value.shape
-        and shape[0] == key_shape[0]
-        and shape[3] == key_shape[3]
-        and 0 not in key_shape
-        and shape[1] % key_shape[1] == 0
-        and (enable_gqa is True or (enable_gqa is False and shape[1] == key_shape[1]))
-        and query.dtype in _DTYPES
-        and query.dtype == key.dtype == value.dtype
+        reason
+        and 0 not in (*shape, *key_shape)
+        and query.dtype != torch.float64
         and (scale is None or (type(scale) is float and 1e-30 < scale < 1e30))
         and type(dropout_p) is float
         and dropout_p == 0
         and type(is_causal) is bool
         and (mask is None or (not is_causal and _is_plain_mask(mask, query, key_shape[2])))
-        and query.layout == key.layout == value.layout == torch.strided
-        and key.is_cpu
-        and value.is_cpu
-        and not torch.is_autocast_enabled("cpu")
     ):
         return None
     out = sdpa(query, key, value, mask, 0.0, is_causal, scale)
     if nan_may_be_misplaced(query, key, out, is_causal or mask is not None):
         return None
-    note_exact(TOO_FEW_QUERIES, (shape, key_shape, key_shape), None)
+    note_exact(reason, (shape, key_shape, key_shape), None)
     return out
 
 

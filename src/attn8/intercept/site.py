@@ -16,14 +16,13 @@ from attn8.dispatch import op
 from attn8.dispatch.attention import shaped
 from attn8.dispatch.caller import Caller, Notices
 from attn8.dispatch.decide import (
-    TOO_FEW_QUERIES,
     UNREMARKABLE,
     decide,
     decide_for_inference,
-    fewest_queries,
     refusal,
     tracing_reason,
     training_reason,
+    why_short,
 )
 from attn8.dispatch.record import note_decision, note_exact, record_exact, recorders
 from attn8.linear.multiply import multiply
@@ -51,29 +50,30 @@ class Site:
     by_name: bool = False  # Whether attn_implementation="attn8" put it there, and not `apply`.
     linear: bool = False  # Whether linear layers here run in 8 bits.
 
-    def __post_init__(self) -> None:
-        self.fewest_queries = fewest_queries(self.precision, self.backend)
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "caller" not in state:
             caller = Caller(state["module"] and state["module"].name, _FIRST_RELEASE)
             state = vars(Site(state["precision"], state["backend"], caller))
         vars(self).update(state)
-        self.__post_init__()
 
     def passes(self, query: Any, key: Any, value: Any) -> bool:
         """Whether the call is the host's, as far as a glance can tell. If so, it is noted.
 
         A short call runs with cold caches, where each function that it enters costs microseconds.
         """
-        if type(query) is type(key) is Tensor and not is_dynamo_compiling() and not query.is_nested:
-            # Under any other tracer, a length that may vary is not an int.
-            queries = query.shape[-2] if query.ndim > 1 else None
-            if type(queries) is int and queries < self.fewest_queries:
+        are_plain = not is_dynamo_compiling() and type(query) is type(key) is Tensor
+        if are_plain and not (query.is_nested or key.is_nested):
+            shape, key_shape = query.shape, key.shape
+            # Under any other tracer, a size that may vary is not an int.
+            are_fixed = len(shape) == len(key_shape) > 1 and type(sum(shape) + key_shape[-2]) is int
+            is_whole = are_fixed and shape[:-2] >= key_shape[:-2]  # Not broadcast to the keys.
+            if is_whole and (
+                short := why_short(shape, key_shape[-2], self.precision, self.backend)
+            ):
                 this_thread.calls += 1
-                self.caller.short_calls += 1
+                self.caller.short_calls[short] += 1
                 if recorders.open:
-                    record_exact(TOO_FEW_QUERIES, map(_shape, (query, key, value)), self.caller)
+                    record_exact(short, map(_shape, (query, key, value)), self.caller)
                 return True
             if self.precision == "exact":
                 this_thread.calls += 1

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from attn8.spec import checks
 from attn8.spec.problem import Operand, Problem, compact
@@ -42,14 +43,15 @@ def describe(
     checks.check_flag("return_lse", return_lse)
     left, right = checks.reach(window, is_causal)
 
-    operands = [_operand(name, x) for name, x in zip(NAMES, (query, key, value), strict=True)]
-    dtype = _common_dtype(operands, out_dtype)
-    leading, key_heads = _broadcast([tuple(x.data.shape) for x in operands], enable_gqa)
-    batch, heads = leading[:-1], leading[-1] if leading else 1
+    if out_dtype is None and are_usual(query, key, value, enable_gqa):
+        operands = [Operand(x) for x in (query, key, value)]  # type: ignore[arg-type]
+        dtype, leading = operands[0].data.dtype, tuple(operands[0].data.shape[:2])
+    else:
+        operands, dtype, leading = _conformed(query, key, value, enable_gqa, out_dtype)
     problem = Problem(
-        _reshape(operands[0], batch, heads),
-        _reshape(operands[1], batch, key_heads),
-        _reshape(operands[2], batch, key_heads),
+        operands[0],
+        operands[1],
+        operands[2],
         dtype,
         precision,
         given_scale=None if scale is None else checks.finite_number("scale", scale),
@@ -67,6 +69,40 @@ def describe(
     if rope is not None:
         _set_rope(rope, problem)
     return problem, leading
+
+
+def are_usual(query: Any, key: Any, value: Any, enable_gqa: bool) -> bool:
+    """Whether `_conformed` would pass them on as they are, which takes it ten times as long."""
+    if is_dynamo_compiling() or not type(query) is type(key) is type(value) is torch.Tensor:
+        return False
+    if query.is_nested or key.is_nested or value.is_nested:
+        return False
+    shape, key_shape = query.shape, key.shape
+    return (
+        len(shape) == len(key_shape) == 4
+        and key_shape == value.shape
+        and (shape[0], shape[3]) == (key_shape[0], key_shape[3])
+        and (
+            shape[1] == key_shape[1]
+            or (enable_gqa and key_shape[1] > 0 and not shape[1] % key_shape[1])
+        )
+        and query.dtype is key.dtype is value.dtype in checks.FLOAT_DTYPES
+        and query.layout is key.layout is value.layout is torch.strided
+        and (query.is_cpu and key.is_cpu and value.is_cpu)
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _conformed(
+    query: Input, key: Input, value: Input, enable_gqa: bool, out_dtype: torch.dtype | None
+) -> tuple[list[Operand], torch.dtype, Shape]:
+    """The operands with four axes, the output's dtype, and its leading axes."""
+    operands = [_operand(name, x) for name, x in zip(NAMES, (query, key, value), strict=True)]
+    dtype = _common_dtype(operands, out_dtype)
+    leading, key_heads = _broadcast([tuple(x.data.shape) for x in operands], enable_gqa)
+    batch, heads = leading[:-1], leading[-1] if leading else 1
+    counts = (heads, key_heads, key_heads)
+    return [_reshape(x, batch, n) for x, n in zip(operands, counts, strict=True)], dtype, leading
 
 
 def _operand(name: str, x: Input) -> Operand:

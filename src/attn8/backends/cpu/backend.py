@@ -46,9 +46,8 @@ class CpuBackend:
         return unsupported_by_kernels(problem, _native.MAX_HEAD_SIZE)
 
     def unprofitable(self, problem: Problem) -> str | None:
-        return tuning.overrule(
-            problem, self.kernel(problem.device), why_unprofitable(problem, machine.selected())
-        )
+        isa = machine.selected()
+        return tuning.overrule(problem, isa, why_unprofitable(problem, isa))
 
     def run(self, problem: Problem) -> Tensors:
         if not _reads_directly(problem):
@@ -77,8 +76,9 @@ def _reads_directly(problem: Problem) -> bool:
 def _call(problem: Problem) -> _native.Call:
     query_offsets, key_offsets = read_offsets(problem)
     sinks = None if problem.sinks is None else problem.sinks.float()[None, :, None, None]
+    isa = machine.selected()
     return _native.Call(
-        machine.selected(),
+        isa,
         machine.PRECISIONS[problem.precision],
         _data(problem.query),
         _data(problem.key),
@@ -98,7 +98,7 @@ def _call(problem: Problem) -> _native.Call:
         interleaved=problem.interleaved,
         query_offsets=query_offsets,
         key_offsets=key_offsets,
-        schedule=tuning.schedule(problem, machine.selected(), SCHEDULES) or SCHEDULES[0],
+        schedule=tuning.schedule(problem, isa, SCHEDULES) or SCHEDULES[0],
     )
 
 

@@ -1,10 +1,12 @@
 """When torch's own attention is faster than quantizing.
 
-Both sides are linear models of time, fitted to random shapes on two cores. The thread count plays
-no part, since it must not change a call's bits.
+Both sides are linear models of time, which scripts/fit_costs.py fits to random shapes on two cores.
+The thread count plays no part, since it must not change a call's bits.
 """
 
 import functools
+import math
+import operator
 import sys
 from typing import NamedTuple
 
@@ -13,10 +15,12 @@ import torch
 from attn8.backends.protocol import TOO_SMALL
 from attn8.spec.problem import Problem
 
-# The fit is good to about a fifth, and a call must never be slower.
+# The fit of a ratio is good to about a fifth, and a call must never be slower.
 _MARGIN = 1.2
 # Inside a model, whose weights evict attn8's code from the caches, a call takes this much longer.
-_COLD_START = 300e3
+_COLD_START = 200e3
+# Keys beyond each edge of a band that are computed all the same, on average.
+_OWN_OVERHANG, _TORCH_OVERHANG = 24, 200
 
 
 class Cost(NamedTuple):
@@ -30,11 +34,53 @@ class Cost(NamedTuple):
     product: float  # One channel of one score, in both matrix products.
 
 
+class Sizes(NamedTuple):
+    heads: int  # Of the whole batch.
+    group: int
+    queries: int
+    keys: int
+    width: float
+    # Query i sees keys i - behind to i + ahead. None leaves a side open.
+    behind: int | None
+    ahead: int | None
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Sizes":
+        batch, heads, queries, width = problem.query.data.shape
+        _, key_heads, keys, value_width = problem.value.data.shape
+        diagonal = keys - queries if problem.bottom_right else 0
+        return cls(
+            batch * heads, heads // key_heads, queries, keys, (width + value_width) / 2,
+            None if problem.left is None else problem.left - diagonal,
+            None if problem.right is None else problem.right + diagonal,
+        )  # fmt: skip
+
+    def amounts(self, by_torch: bool) -> Cost:
+        """How many there are of each thing that costs. torch reads keys for every query head."""
+        scores = self.heads * self._scores(_TORCH_OVERHANG if by_torch else _OWN_OVERHANG)
+        key_elements = self.heads * self.keys * self.width / (1 if by_torch else self.group)
+        query_elements = self.heads * self.queries * self.width
+        return Cost(1, self.heads, query_elements, key_elements, scores, scores * self.width)
+
+    def _scores(self, overhang: int) -> float:
+        """Those of one head that are computed: the band, and what its blocks overhang."""
+
+        def before(reach: int) -> float:
+            """The area of the keys before i + reach, over all queries i."""
+            first, last = (min(max(reach + i, 0), self.keys) for i in (0, self.queries))
+            whole_rows = min(max(reach + self.queries - self.keys, 0), self.queries)
+            return (last**2 - first**2) / 2 + whole_rows * self.keys
+
+        end = self.keys if self.ahead is None else self.ahead + overhang
+        start = -self.queries if self.behind is None else -self.behind - overhang
+        return before(end) - before(start)
+
+
 # By instruction set: torch's float32 on the same set, then int8, then int16.
 _AVX2 = (
-    Cost(52e3, 2400, 1.27, 0.56, 0.80, 0.0386),
-    Cost(287e3, 6700, 1.36, 1.64, 0.54, 0.0154),
-    Cost(256e3, 5900, 1.36, 1.93, 0.47, 0.0278),
+    Cost(46e3, 530, 1.41, 0.39, 0.76, 0.0333),
+    Cost(162e3, 2540, 1.40, 1.33, 0.30, 0.0127),
+    Cost(152e3, 2430, 1.40, 1.40, 0.20, 0.0219),
 )
 _AVX512 = (
     Cost(38e3, 2800, 1.56, 0.32, 0.67, 0.0211),
@@ -65,36 +111,36 @@ def why_unprofitable(problem: Problem, isa: str) -> str | None:
         return None  # FP8 is asked for to judge it, and SDPA has no packed form.
     if problem.key.descale is not None and problem.value.descale is not None:
         return None  # Exact attention would first make float copies of them.
+    converts = problem.quantized or problem.cos is not None
+    traits = problem.fits_sdpa, converts, problem.query.data.dtype, problem.precision
+    return _why_slower(Sizes.of(problem), *traits, isa)
+
+
+@functools.lru_cache(maxsize=256)
+def _why_slower(
+    sizes: Sizes, fits_sdpa: bool, converts: bool, dtype: torch.dtype, precision: str, isa: str
+) -> str | None:
     exact, narrow, wide = _COSTS[isa]
+    by_torch = sizes.amounts(by_torch=True)
     on_top = 0.0
-    if not problem.fits_sdpa:
-        on_top += _time(problem, _WRITING_OUT)
-    if problem.left is not None or problem.right not in (None, -problem.diagonal):
-        on_top += _time(problem, _BUILDING_A_MASK)
-    if problem.quantized or problem.cos is not None:
-        on_top += _time(problem, _CONVERTING)
-    own_time = _time(problem, wide if problem.precision == "int16" else narrow)
+    if not fits_sdpa:
+        on_top += _time(by_torch, _WRITING_OUT)
+    if sizes.behind is not None or sizes.ahead not in (None, 0):
+        on_top += _time(by_torch, _BUILDING_A_MASK)
+    if converts:
+        on_top += _time(by_torch, _CONVERTING)
+    own_time = _time(sizes.amounts(by_torch=False), wide if precision == "int16" else narrow)
     time_to_beat = _MARGIN * own_time + _COLD_START - on_top
-    if _time(problem, exact, problem.group) < time_to_beat:
+    if _time(by_torch, exact) < time_to_beat:
         return TOO_SMALL
-    speedup = matrix_unit_speedup(problem.query.data.dtype)
-    if (
-        _time(problem, exact._replace(product=exact.product / speedup), problem.group)
-        < time_to_beat
-    ):
+    with_unit = exact._replace(product=exact.product / matrix_unit_speedup(dtype))
+    if _time(by_torch, with_unit) < time_to_beat:
         return "torch has a matrix unit for this dtype"
     return None
 
 
-def _time(problem: Problem, cost: Cost, key_reads: int = 1) -> float:
-    batch, heads, queries, _ = problem.query.data.shape
-    width, keys = sum(problem.head_sizes) / 2, problem.keys
-    return cost.call + batch * heads * (
-        cost.head
-        + cost.query_element * queries * width
-        + cost.key_element * keys * width * key_reads / problem.group
-        + (cost.score + cost.product * width) * queries * keys
-    )
+def _time(amounts: Cost, cost: Cost) -> float:
+    return math.fsum(map(operator.mul, amounts, cost))
 
 
 @functools.cache
