@@ -13,7 +13,7 @@ from models import Stack, idle_warnings, needs_tuned_kernel, tiny_causal_lm
 pytestmark = needs_tuned_kernel
 
 LONG = torch.randn(1, 1500, 64, generator=torch.Generator().manual_seed(0))
-TOKENS = torch.arange(3, 43)[None]
+TOKENS = torch.arange(3, 100).repeat(1, 2)
 
 
 class WrittenOutAttention(nn.Module):

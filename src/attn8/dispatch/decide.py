@@ -72,16 +72,19 @@ def decide(problem: Problem, requested: str | None, may_train: bool = True) -> D
     coded = problem.key.descale is not None and problem.value.descale is not None
     plain = not coded and problem.query_offsets is None
     shape = problem.query.data.shape
-    if plain and (short := why_short(shape, problem.keys, problem.precision, requested)):
+    short = why_short(shape, problem.keys, problem.precision, requested) if plain else None
+    if short == TOO_FEW_QUERIES:
         return Decision(reason=short)
     if may_train and (training := training_reason(problem)):
         if requested is not None:
             raise refusal(requested, training)
         return Decision(reason=training)
-    return decide_for_inference(problem, requested)
+    decision = _first_candidate(problem, requested)
+    # A cause that would hold at any size is the more useful one to report.
+    return Decision(reason=short) if short and decision.backend else decision
 
 
-def decide_for_inference(problem: Problem, requested: str | None) -> Decision:
+def _first_candidate(problem: Problem, requested: str | None) -> Decision:
     reason: str | None = f"no kernel runs on {problem.device.type}"
     for name in (requested,) if requested else CANDIDATES.get(problem.device.type, ()):
         backend = load_backend(name)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from attn8.dispatch.decide import why_short
+from attn8.dispatch.decide import TOO_FEW_QUERIES, why_short
 from attn8.dispatch.record import note_exact
 from attn8.numerics.sdpa import nan_may_be_misplaced, sdpa
 from attn8.spec.describe import are_usual
@@ -31,7 +31,7 @@ def short_call(
     shape, key_shape = query.shape, key.shape
     reason = why_short(shape, key_shape[2], precision, None)
     if not (
-        reason
+        reason == TOO_FEW_QUERIES
         and 0 not in (*shape, *key_shape)
         and query.dtype != torch.float64
         and (scale is None or (type(scale) is float and 1e-30 < scale < 1e30))

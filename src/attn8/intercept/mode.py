@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from attn8.cache.cached_tensor import CachedTensor
 from attn8.dispatch.caller import Caller, Notices
-from attn8.dispatch.decide import why_short
+from attn8.dispatch.decide import TOO_FEW_QUERIES, why_short
 from attn8.dispatch.record import note_exact
 from attn8.intercept.site import Site, this_thread
 from attn8.spec.checks import check_method
@@ -71,11 +71,10 @@ def _run_multi_head(site: Site, args: Any, kwargs: dict[str, Any]) -> Any:
         # torch takes a mode off the stack while it handles a call, which hides the SDPA inside.
         return run_at(site, multi_head_body, args, kwargs)
     shapes = tuple(_split_heads(x.shape, args[_HEADS]) for x in args[:3])
-    if not is_traced() and (
-        short := why_short(shapes[0], shapes[1][2], site.precision, site.backend)
-    ):
+    short = not is_traced() and why_short(shapes[0], shapes[1][2], site.precision, site.backend)
+    if short == TOO_FEW_QUERIES:
         this_thread.calls += 1
-        note_exact(short, shapes, site.caller)
+        note_exact(TOO_FEW_QUERIES, shapes, site.caller)
     else:
         site.decline("MultiheadAttention returns its weights; pass need_weights=False", shapes)
     return _hand_back(_multi_head, args, kwargs)

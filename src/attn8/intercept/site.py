@@ -16,9 +16,9 @@ from attn8.dispatch import op
 from attn8.dispatch.attention import shaped
 from attn8.dispatch.caller import Caller, Notices
 from attn8.dispatch.decide import (
+    TOO_FEW_QUERIES,
     UNREMARKABLE,
     decide,
-    decide_for_inference,
     refusal,
     tracing_reason,
     training_reason,
@@ -67,9 +67,8 @@ class Site:
             # Under any other tracer, a size that may vary is not an int.
             are_fixed = len(shape) == len(key_shape) > 1 and type(sum(shape) + key_shape[-2]) is int
             is_whole = are_fixed and shape[:-2] >= key_shape[:-2]  # Not broadcast to the keys.
-            if is_whole and (
-                short := why_short(shape, key_shape[-2], self.precision, self.backend)
-            ):
+            short = is_whole and why_short(shape, key_shape[-2], self.precision, self.backend)
+            if short and (short is TOO_FEW_QUERIES or not query.requires_grad):
                 this_thread.calls += 1
                 self.caller.short_calls[short] += 1
                 if recorders.open:
@@ -151,7 +150,7 @@ class Site:
 
 
 def _would_have_gained(problem: Problem) -> bool:
-    decision = decide_for_inference(replace(problem, dropout_p=0.0), None)
+    decision = decide(replace(problem, dropout_p=0.0), None, may_train=False)
     return decision.backend is not None or decision.reason not in UNREMARKABLE
 
 
