@@ -7,7 +7,9 @@ Each ratio is the median over rounds in which the arms alternate.
 import copy
 import sys
 from functools import partial
+from pathlib import Path
 
+import soundfile
 import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -15,9 +17,10 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import attn8
 from attn8.integrations.transformers import Attn8Cache
 from attn8.measure.hub import quieten_transformers
+from attn8.measure.runtimes import in_onnxruntime_int8
 from attn8.measure.timing import alternate, speedup
 from attn8.measure.usage import peak_extra_bytes
-from attn8.quality.demo import load_model, load_photograph
+from attn8.quality.demo import load_photograph
 from attn8.quality.media import as_pixels
 from attn8.quality.text import default_text
 
@@ -111,26 +114,76 @@ def decode():
         )
 
 
-def applied_twin(model):
+def applied_twin(model, **options):
+    """On the same weights, so that where they lie in memory favours no arm."""
     twin = copy.deepcopy(model)
     twin.load_state_dict(model.state_dict(), assign=True)
-    return attn8.apply(twin)
+    return attn8.apply(twin, **options)
 
 
-def vision():
-    vit = transformers.AutoModel.from_pretrained("google/vit-base-patch16-224")
-    for model, size, rounds in ((vit, 224, 21), (load_model(), 728, 5), (load_model(), 896, 5)):
-        pixels, twin = as_pixels(load_photograph(None, size)), applied_twin(model)
-        cosine = torch.cosine_similarity(model(pixels).pooler_output, twin(pixels).pooler_output)
-        title = f"{model.name_or_path} at {size} px, cosine {cosine.item():.5f}"
-        race(title, rounds, sdpa=partial(model, pixels), auto=partial(twin, pixels))
+def load(name, kind=transformers.AutoModel):
+    return kind.from_pretrained(name, dtype=torch.float32)
+
+
+def tokens_of(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    return tokenizer(default_text(), return_tensors="pt").input_ids
+
+
+def text_job(name, batch, length):
+    tokens = tokens_of(name)[0, : batch * length].view(batch, length)
+    return load(name), {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+
+
+def image_job(name, batch, size):
+    pixels = as_pixels(load_photograph(None, size)).repeat(batch, 1, 1, 1)
+    return load(name), {"pixel_values": pixels}
+
+
+def speech_job(name):
+    wave, rate = soundfile.read(Path(attn8.quality.__file__).with_name("synthetic-speech.ogg"))
+    extract = transformers.AutoFeatureExtractor.from_pretrained(name)
+    return load(name).encoder, dict(extract(wave, sampling_rate=rate, return_tensors="pt"))
+
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+# Each job, its rounds, and whether ONNX Runtime races too.
+JOBS = [
+    (partial(image_job, "facebook/dinov2-small", 1, 896), 5, True),
+    (partial(text_job, SMOL, 1, 2048), 5, False),
+    (partial(speech_job, "openai/whisper-base"), 7, False),
+    (partial(text_job, MINILM, 16, 256), 9, True),
+    (partial(text_job, "sentence-transformers/all-mpnet-base-v2", 4, 384), 5, False),
+    (partial(image_job, "google/vit-base-patch16-224", 4, 224), 7, True),
+    (partial(text_job, MINILM, 1, 12), 200, False),
+]
+
+
+def jobs():
+    for build, rounds, with_onnx in JOBS:
+        model, inputs = build()
+        models = {
+            "float32": model,
+            "apply": applied_twin(model),
+            "linear": applied_twin(model, linear=True),
+        }
+        if with_onnx:
+            models["onnxruntime_int8"] = in_onnxruntime_int8(model, inputs)
+        want, *others = (each(**inputs)[0] for each in models.values())
+        cosines = [f"{torch.cosine_similarity(x, want, dim=-1).mean():.5f}" for x in others]
+        title = f"{build.args}, token cosines {', '.join(cosines)}"
+        race(title, rounds, **{name: partial(each, **inputs) for name, each in models.items()})
+
+
+def perplexity():
+    model, windows = load(SMOL, transformers.AutoModelForCausalLM), tokens_of(SMOL)[0, :4096]
+    for name, each in {"float32": model, "linear": applied_twin(model, linear=True)}.items():
+        losses = [each(x[None], labels=x[None]).loss for x in windows.split(1024)]
+        print(name, "perplexity", torch.stack(losses).mean().exp().item())
 
 
 def generation():
-    tokens = transformers.AutoTokenizer.from_pretrained(SMOL)(
-        default_text(), return_tensors="pt"
-    ).input_ids
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    tokens, model = tokens_of(SMOL), load(SMOL, transformers.AutoModelForCausalLM)
     settings = {
         "inputs": tokens[:, :8],
         "min_new_tokens": 12,
@@ -141,6 +194,7 @@ def generation():
         "12 tokens",
         sdpa=partial(model.generate, **settings),
         auto=partial(applied_twin(model).generate, **settings),
+        linear=partial(applied_twin(model, linear=True).generate, **settings),
     )
 
     context, caches = (
@@ -151,19 +205,20 @@ def generation():
         print(
             name,
             "cache: perplexity",
-            model(context, labels=context, past_key_values=cache).loss.exp().item(),
+            model(context, labels=context, cache=cache).loss.exp().item(),
         )
     race(
         "one token at 4k",
         31,
-        **{name: partial(model, tokens[:, :1], past_key_values=x) for name, x in caches.items()},
+        **{name: partial(model, tokens[:, :1], cache=x) for name, x in caches.items()},
     )
 
 
 if __name__ == "__main__":
     quieten_transformers()
     torch.manual_seed(0)
-    parts = {part.__name__: part for part in (options, rope, memory, decode, vision, generation)}
+    every = options, rope, memory, decode, jobs, perplexity, generation
+    parts = {part.__name__: part for part in every}
     with torch.no_grad():
         for name in sys.argv[1:] or parts:
             parts[name]()

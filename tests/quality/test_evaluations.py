@@ -129,6 +129,10 @@ def test_text(tmp_path):
     figures = results(tmp_path)["entries"][0]["arms"]["auto"]
     assert figures["coverage"]["low_precision"] == 12
     assert 0 < figures["metrics"]["kl"] < 0.01
+    assert attn8_command(*command, "--out", tmp_path / "linear", "--test", "linear") == 0
+    linear = results(tmp_path / "linear")["entries"][0]["arms"]["linear"]
+    assert linear["coverage"]["low_precision"] >= 48
+    assert figures["metrics"]["kl"] < linear["metrics"]["kl"] < 0.02
 
 
 @pytest.mark.pretrained

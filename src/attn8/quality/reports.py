@@ -71,7 +71,7 @@ def _speed_notes(result: Result) -> list[str]:
         note += f", {speedup(others, own):.2f}x"
         if counts := [figures["coverage"] for figures, _ in pairs if figures.get("coverage")]:
             low, calls = (sum(count[key] for count in counts) for key in ("low_precision", "calls"))
-            note += f"; {low} of {calls} attention calls in low precision"
+            note += f"; {low} of {calls} calls in low precision"
             reasons = sum((Counter(count["fallbacks"]) for count in counts), Counter[str]())
             note += "".join(f" ({number}: {reason})" for reason, number in reasons.items())
         notes.append(note)
