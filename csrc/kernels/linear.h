@@ -9,8 +9,8 @@ namespace {
 
 // Leaves [token][strip] in `sums`.
 template <class C>
-void multiply_slices(const SlicedBlock& weights, const SlicedBlock& tokens, int width, int count,
-                     float* sums) {
+[[gnu::noinline]] void multiply_slices(const SlicedBlock& weights, const SlicedBlock& tokens,
+                                       int width, int count, float* sums) {
   const auto add_slice = [&](int slice, auto earlier) __attribute__((always_inline)) {
     const CodedTokens across = weights[slice], down = tokens[slice];
     const Floats weight_steps[] = {load(across.steps), load(across.steps + kLanes)};

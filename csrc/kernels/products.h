@@ -69,12 +69,18 @@ template <class C, class Start, class Finish>
 }
 
 // Calls product(fetch), where fetch(row) fetches that row's share of the lines, if there are any.
-template <class Product>
+template <class C, class Product>
 [[gnu::always_inline]] inline void while_fetching(const Prefetches* lines, Product product) {
-  if (!lines) return product([](int) {});
-  product([lines](int row) __attribute__((always_inline)) {
+  const auto fetch = [lines](int row) __attribute__((always_inline)) {
     if (row % 2 == 0) __builtin_prefetch((*lines)[row / 2u % lines->size()], 0, 2);
-  });
+  };
+  if constexpr (C::kMatrixUnit) {
+    // It comes to the rows only once it has multiplied.
+    for (int row = 0; lines && row < kTile; row += 2) fetch(row);
+  } else if (lines) {
+    return product(fetch);
+  }
+  product([](int) {});
 }
 
 template <class C>
@@ -107,7 +113,7 @@ void multiply_scores(const CodedTokens& queries, const CodedTokens& keys, int wi
           top[v] = max(top[v], sum);
         });
   };
-  while_fetching(scores.prefetches, [&](auto fetch) __attribute__((always_inline)) {
+  while_fetching<C>(scores.prefetches, [&](auto fetch) __attribute__((always_inline)) {
     add_run(0, fetch, [&](int key, const float*) { return splat(bias[key]); });
   });
   if constexpr (C::kRunTerms < kMaxWidth) {
@@ -128,7 +134,7 @@ void accumulate(const Weights& weights, const CodedValues& values, RunningRows& 
   const Floats weight_steps[] = {load(weights.steps), load(weights.steps + kLanes)};
   const float* const value_steps = values.steps;
   float* const sums = rows.sums;
-  while_fetching(weights.prefetches, [&](auto fetch) __attribute__((always_inline)) {
+  while_fetching<C>(weights.prefetches, [&](auto fetch) __attribute__((always_inline)) {
     multiply<C>(
         weights.words, values.words, round_up(rows.width, kRowAlign), rows.width,
         weights.keys / C::kTermsPerWord,

@@ -99,7 +99,7 @@ def cycles(instructions, cpu):
     return int(re.search(r"Total Cycles:\s*(\d+)", report)[1]) / 100, busiest
 
 
-@pytest.mark.parametrize("function", ["multiply_scores", "accumulate"])
+@pytest.mark.parametrize("function", ["multiply_scores", "accumulate", "multiply_slices"])
 @pytest.mark.parametrize(("codec", "product", "cpu"), LOOPS, ids=[loop[0] for loop in LOOPS])
 def test_inner_loop_spills_nothing_and_runs_near_its_port_limit(
     listings, function, codec, product, cpu

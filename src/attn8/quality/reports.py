@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageChops
 
+from attn8.measure.arms import LINEAR
 from attn8.measure.report import Picture, Report, Table, plot
 from attn8.measure.results import Result, describe_run
 from attn8.measure.timing import speedup
@@ -71,7 +72,8 @@ def _speed_notes(result: Result) -> list[str]:
         note += f", {speedup(others, own):.2f}x"
         if counts := [figures["coverage"] for figures, _ in pairs if figures.get("coverage")]:
             low, calls = (sum(count[key] for count in counts) for key in ("low_precision", "calls"))
-            note += f"; {low} of {calls} calls in low precision"
+            kinds = "attention and linear" if name.startswith(LINEAR) else "attention"
+            note += f"; {low} of {calls} {kinds} calls in low precision"
             reasons = sum((Counter(count["fallbacks"]) for count in counts), Counter[str]())
             note += "".join(f" ({number}: {reason})" for reason, number in reasons.items())
         notes.append(note)
