@@ -9,7 +9,6 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import soundfile
 import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -21,7 +20,7 @@ from attn8.measure.runtimes import in_onnxruntime_int8
 from attn8.measure.timing import alternate, speedup
 from attn8.measure.usage import peak_extra_bytes
 from attn8.quality.demo import load_photograph
-from attn8.quality.media import as_pixels
+from attn8.quality.media import as_pixels, open_sound
 from attn8.quality.text import default_text
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -141,7 +140,8 @@ def image_job(name, batch, size):
 
 
 def speech_job(name):
-    wave, rate = soundfile.read(Path(attn8.quality.__file__).with_name("synthetic-speech.ogg"))
+    rate = 16_000
+    wave = open_sound(Path(attn8.quality.__file__).with_name("synthetic-speech.ogg"), rate)
     extract = transformers.AutoFeatureExtractor.from_pretrained(name)
     return load(name).encoder, dict(extract(wave, sampling_rate=rate, return_tensors="pt"))
 

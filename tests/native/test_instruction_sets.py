@@ -99,8 +99,15 @@ def cycles(instructions, cpu):
     return int(re.search(r"Total Cycles:\s*(\d+)", report)[1]) / 100, busiest
 
 
-@pytest.mark.parametrize("function", ["multiply_scores", "accumulate", "multiply_slices"])
-@pytest.mark.parametrize(("codec", "product", "cpu"), LOOPS, ids=[loop[0] for loop in LOOPS])
+@pytest.mark.parametrize(
+    ("function", "codec", "product", "cpu"),
+    [
+        pytest.param(function, *loop, id=f"{loop[0]}-{function}")
+        for loop in LOOPS
+        for function in ("multiply_scores", "accumulate", "multiply_slices")
+        if "Int8" in loop[0] or function != "multiply_slices"  # Linear layers have no 16 bits.
+    ],
+)
 def test_inner_loop_spills_nothing_and_runs_near_its_port_limit(
     listings, function, codec, product, cpu
 ):
