@@ -49,3 +49,10 @@ def test_stored_models_plans_and_caches_open_whole(path):
     assert relative_error(stored["cache"].attend(stored["query"]), stored["attended"]) < 0.02
     assert "a" in stored["plan"].precisions
     assert not any("forward" in vars(module) for module in attn8.remove(model).modules())
+
+
+@torch.no_grad()
+def test_a_stored_model_keeps_its_8_bit_linear_layers():
+    model, x, output = torch.load(DATA / "pickles-v2.pt", weights_only=False)["linear"]
+    assert relative_error(model(x), output) < 0.03
+    assert attn8.stats(model).linear == 1

@@ -62,7 +62,7 @@ def in_onnxruntime_int8(model: Any, inputs: dict[str, Any]) -> Callable[..., lis
         )  # fmt: skip
         graph = find("onnx", "load")(floats)
         del graph.graph.value_info[:]  # The quantizer transposes weights, and trips over these.
-        quantize(graph, codes, op_types_to_quantize=["MatMul"])
+        quantize(graph, codes, op_types_to_quantize=["MatMul"], per_channel=True)
         session = _session(codes)
     names = [each.name for each in session.get_inputs()]
 
