@@ -10,6 +10,16 @@ from oracle import BOUNDS, attention64, head_error
 # "cpu" with TRITON_INTERPRET=1, or "cuda". Triton fixes its mode on import, so it gets its own run.
 TRITON_DEVICE = os.environ.get("ATTN8_TEST_TRITON")
 
+# For 3 queries of 4 heads on 1,100 keys.
+DECODING_OPTIONS = [
+    {},
+    {"is_causal": True, "causal_align": "bottom_right", "window": (100, 0)},
+    {"softcap": 2.0, "sinks": torch.tensor([8.0, 0, -3, -torch.inf])},
+    {"attn_mask": torch.arange(1100) >= torch.tensor([[0], [1050], [1100]])},
+    {"attn_mask": torch.linspace(-9, 9, 1100).masked_fill(torch.arange(1100) < 70, -torch.inf)},
+    {"attn_mask": torch.full((3, 1), torch.finfo(torch.float32).min)},
+]
+
 
 def moved(x, device):
     if isinstance(x, attn8.Quantized):

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import torch
 
+from attn8.backends.cpu import _native
 from attn8.backends.cpu.backend import CpuBackend
 from attn8.spec.recipe import FINEST, PADDING_BIAS, RECIPES
 
 BUILDS = os.environ.get("ATTN8_TEST_FOREIGN")  # Where scripts/isa-proof.sh built the runners.
 ARM_CPUS = {"neon_dotprod": "neoverse-n1", "neon_i8mm": "max"}
 FOREIGN_ISAS = ("avx_vnni", "avx512_vnni", "amx", *ARM_CPUS)
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 8}
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 7, torch.bool: 8}
 SCORE_FORMATS = {"int8": 0, "int16": 1, "fp8": 1}
 VALUE_FORMATS = {"int8": 0, "int16": 1, "fp8": 2}
 
@@ -40,36 +41,61 @@ def encoded_precision(usual):
     return b"".join(recipes) + struct.pack("qf4x", usual.fewest_outputs, PADDING_BIAS)
 
 
+def attend(isa, precision, tensors, settings, out, lse, pages=b""):
+    """Fills the output and the LSE, and returns the noise of the pages."""
+    scale, softcap, left, right, *flags = settings
+    reach = (2**60 if side is None else side for side in (left, right))
+    request = b"".join(
+        [
+            encoded_precision(RECIPES[precision]),
+            *map(encoded, tensors),
+            struct.pack("2d4q", scale, softcap or 0, *reach, *flags),
+            encoded(out),
+            encoded(lse),
+            pages,
+        ]
+    )
+    command = [*runner(isa), "pages" if pages else "attend", isa]
+    reply = subprocess.check_output(command, input=request)
+    for x, data in ((out, reply[: out.nbytes]), (lse, reply[out.nbytes : -4])):
+        if data:
+            x.copy_(torch.frombuffer(bytearray(data), dtype=x.dtype).view(x.shape))
+    return struct.unpack("f", reply[-4:])[0]
+
+
 def run_on(isa, monkeypatch):
     def run(_, problem):
         out, lse = problem.outputs.allocate()
-        lse_rows = lse[..., None] if problem.return_lse else None
         sinks = None if problem.sinks is None else problem.sinks[None, :, None, None]
-        tensors = [
-            *(x.data for x in problem.operands),
-            problem.mask,
-            sinks,
-            problem.cos,
-            problem.sin,
-        ]
-        reach = (2**60 if side is None else side for side in (problem.left, problem.right))
-        request = b"".join(
-            [
-                encoded_precision(RECIPES[problem.precision]),
-                *map(encoded, tensors),
-                struct.pack("2d", problem.scale, problem.softcap or 0),
-                struct.pack("4q", *reach, problem.bottom_right, problem.interleaved),
-                encoded(out),
-                encoded(lse_rows),
-            ]
-        )
-        reply = subprocess.check_output([*runner(isa), "attend", isa], input=request)
-        for x, data in ((out, reply[: out.nbytes]), (lse, reply[out.nbytes :])):
-            if data:
-                x.copy_(torch.frombuffer(bytearray(data), dtype=x.dtype).view(x.shape))
+        tensors = *(x.data for x in problem.operands), problem.mask, sinks, problem.cos, problem.sin
+        names = "scale", "softcap", "left", "right", "bottom_right", "interleaved"
+        settings = [getattr(problem, name) for name in names]
+        lse_rows = lse[..., None] if problem.return_lse else None
+        attend(isa, problem.precision, tensors, settings, out, lse_rows)
         return out, lse
 
+    def page(data, bits, width, is_key):
+        return struct.pack(f"{len(bits)}i", *bits) + encoded(
+            torch.from_dlpack(data).view(1, 1, 1, -1)
+        )
+
+    def table(items):
+        return struct.pack("q", len(items[0])) + b"".join(sum(items, ()))
+
+    def attend_pages(
+        _, query, key_pages, value_pages, key, value, out, threads, scale, mask,
+        lse=None, softcap=0, sinks=None, left=None, right=None, bottom_right=False,
+    ):  # fmt: skip
+        *tensors, out, lse = (
+            x and torch.from_dlpack(x)
+            for x in (query, key, value, mask, sinks, None, None, out, lse)
+        )
+        settings = scale, softcap, left, right, bottom_right, False
+        return attend(isa, "auto", tensors, settings, out, lse, key_pages + value_pages)
+
     monkeypatch.setattr(CpuBackend, "run", run)
+    for name, stand_in in {"Page": page, "PageTable": table, "attend_pages": attend_pages}.items():
+        monkeypatch.setattr(_native, name, stand_in)
 
 
 class Linear:

@@ -56,3 +56,15 @@ def test_a_stored_model_keeps_its_8_bit_linear_layers():
     model, x, output = torch.load(DATA / "pickles-v2.pt", weights_only=False)["linear"]
     assert relative_error(model(x), output) < 0.03
     assert attn8.stats(model).linear == 1
+
+
+@pytest.mark.parametrize(
+    "path", sorted(DATA.glob("transformers-cache-v*.pt")), ids=lambda x: x.stem
+)
+def test_a_stored_transformers_cache_opens_and_goes_on(path):
+    stored = torch.load(path, weights_only=False)
+    cache, key, value = stored["cache"], stored["key"], stored["value"]
+    for got, want in zip(cache.update(key, value, 0), (key, value), strict=True):
+        assert relative_error(got + 0, want.repeat(1, 1, 2, 1)) < 0.01
+    cache.update(key, value, 1)
+    assert [cache.get_seq_length(layer) for layer in (0, 1)] == [180, 90]

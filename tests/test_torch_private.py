@@ -139,3 +139,24 @@ def test_hooks_and_replicas():
 
 def test_argument_names():
     assert private.argument_names(torch.ops.aten.mm.default) == ["self", "mat2"]
+
+
+def test_written_arguments():
+    aten, (x, y, z) = torch.ops.aten, "xyz"
+    assert private.written_arguments(aten.add_.Tensor, (x, y), {}) == [x]
+    assert private.written_arguments(aten.add.out, (x, y), {"out": z}) == [z]
+    assert private.written_arguments(aten.view.default, (x, y), {}) == []
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_may_break_graph(fullgraph):
+    torch.compiler.reset()
+    traced = torch.compile(
+        lambda x: x + private.may_break_graph(), backend="eager", fullgraph=fullgraph
+    )
+    assert traced(torch.zeros(())) == (not fullgraph)
+
+
+def test_outside_graphs():
+    is_compiling = private.outside_graphs(lambda: torch.compiler.is_dynamo_compiling())
+    assert torch.compile(lambda x: x + is_compiling(), backend="eager")(torch.zeros(())) == 0

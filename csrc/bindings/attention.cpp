@@ -3,7 +3,7 @@
 #include <map>
 #include <stdexcept>
 
-#include "bindings/module.h"
+#include "bindings/arrays.h"
 #include "core/direct.h"
 #include "core/schedule.h"
 #include "isa/registry.h"
@@ -11,8 +11,6 @@
 namespace attn8 {
 namespace {
 
-using Tensor = nb::ndarray<nb::ro, nb::ndim<4>, nb::device::cpu>;
-using OutputTensor = nb::ndarray<nb::ndim<4>, nb::device::cpu>;
 // What the bytes of a uint8 tensor mean, their descale, its block, and the zero point.
 using Encoding = std::tuple<std::string, Tensor, int64_t, float>;
 
@@ -20,26 +18,6 @@ template <class T>
 T look_up(const char* what, const std::string& name, const std::map<std::string, T>& known) {
   if (const auto found = known.find(name); found != known.end()) return found->second;
   throw std::invalid_argument(std::string("unknown ") + what + " '" + name + "'");
-}
-
-template <class AnyTensor>
-Array array_of(const AnyTensor& tensor) {
-  Array array{.dtype = dtype_of(tensor.dtype()), .given = true};
-  bool empty = false;
-  for (int axis = 0; axis < 4; ++axis) {
-    array.shape[axis] = static_cast<int64_t>(tensor.shape(axis));
-    array.strides[axis] = array.shape[axis] == 1 ? 0 : tensor.stride(axis) * size_of(array.dtype);
-    empty |= array.shape[axis] == 0;
-  }
-  if (empty) return array;
-  array.data = static_cast<char*>(const_cast<void*>(static_cast<const void*>(tensor.data())));
-  if (!array.data) throw std::invalid_argument("a tensor has elements but no storage");
-  return array;
-}
-
-template <class AnyTensor>
-Array array_of(const std::optional<AnyTensor>& tensor) {
-  return tensor ? array_of(*tensor) : Array{};
 }
 
 Operand operand_of(const Tensor& tensor, const std::optional<Encoding>& encoding) {

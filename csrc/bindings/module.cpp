@@ -63,4 +63,5 @@ NB_MODULE(_native, module) {
   module.def("use_threads_of", use_threads_of, "library"_a);
   bind_attention(module);
   bind_linear(module);
+  bind_pages(module);
 }

@@ -50,8 +50,37 @@ Query query_of(const Problem& problem, const RowGroup& group, int r) {
   return {group.key_head * problem.group() + row / queries, row % queries};
 }
 
-void attend_split(const Problem& problem, const RowGroup& group, int64_t split,
-                  const Partials& partials, Scratch& scratch) {
+// One head's keys or values, tile by tile: first its pages, then its other tokens.
+class TileReader {
+ public:
+  TileReader(const Problem& problem, const Operand& operand, const RowGroup& group)
+      : pages_(operand.pages ? &(*operand.pages)[group.sequence->index] : nullptr),
+        count_(operand.page_count()),
+        head_(group.key_head),
+        rows_(rows_of(problem, operand, *group.sequence, head_)) {}
+
+  PageBlock block(int64_t tile) const {
+    return tile < count_ ? (*pages_)[tile]->blocks[head_] : PageBlock{};
+  }
+
+  // They are valid until the next call.
+  Tokens tokens(int64_t tile, KeyBits present) {
+    if (tile >= count_) return {&rows_, (tile - count_) * kTile, present, {}, false};
+    page_rows_.width = rows_.width;
+    page_rows_.stored = {const_cast<char*>(block(tile).body), Dtype::kFloat32,
+                         4 * round_up(rows_.width, kRowAlign), 4};
+    return {&page_rows_, 0, present, {}, false};
+  }
+
+ private:
+  const std::vector<const Page*>* pages_;
+  int64_t count_, head_;
+  Rows rows_, page_rows_;
+};
+
+// Returns the most variance that a page's codes put on a score, averaged over the rows.
+float attend_split(const Problem& problem, const RowGroup& group, int64_t split,
+                   const Partials& partials, Scratch& scratch) {
   const Sequence& sequence = *group.sequence;
   const int64_t partial = group.first_partial + split;
   alignas(64) float queries[kMostDirectRows][kMaxWidth];
@@ -68,8 +97,8 @@ void attend_split(const Problem& problem, const RowGroup& group, int64_t split,
     visibility.emplace_back(problem, sequence, query.head);
   }
 
-  const Rows keys = rows_of(problem, problem.key, sequence, group.key_head);
-  const Rows values = rows_of(problem, problem.value, sequence, group.key_head);
+  TileReader keys(problem, problem.key, group), values(problem, problem.value, group);
+  float most_variance = 0;
   const int64_t end = std::min((split + 1) * kTilesPerSplit, ceil_div(sequence.keys, kTile));
   for (int64_t tile = split * kTilesPerSplit; tile < end; ++tile) {
     KeyBits present = 0;
@@ -78,15 +107,22 @@ void attend_split(const Problem& problem, const RowGroup& group, int64_t split,
       present |= rows[r].visible;
     }
     if (!present) continue;
-    problem.kernel->attend_direct({{&keys, tile * kTile, present, {}, false},
-                                   {&values, tile * kTile, present, {}, false},
-                                   problem.softcap},
-                                  rows, group.count, scratch.work.data());
+    const DirectTile view{.keys = keys.tokens(tile, present),
+                          .values = values.tokens(tile, present),
+                          .key_block = keys.block(tile),
+                          .value_block = values.block(tile),
+                          .next_key_block = keys.block(tile + 1),
+                          .softcap = problem.softcap};
+    const float variance =
+        problem.kernel->attend_direct(view, rows, group.count, scratch.work.data());
+    // A query that is not finite must not hide the others' noise.
+    most_variance = std::max(most_variance, std::isnan(variance) ? INFINITY : variance);
   }
   for (int r = 0; r < group.count; ++r) {
     partials.level(partial, r) = rows[r].level;
     partials.mass(partial, r) = rows[r].mass;
   }
+  return most_variance / group.count;
 }
 
 void merge_row(const Problem& problem, const RowGroup& group, int r, const Partials& partials,
@@ -119,7 +155,7 @@ void merge_row(const Problem& problem, const RowGroup& group, int r, const Parti
 
 }  // namespace
 
-void run_direct(const Problem& problem, const Outputs& outputs, Threads threads) {
+float run_direct(const Problem& problem, const Outputs& outputs, Threads threads) {
   if (outputs.out.dtype != Dtype::kFloat32)
     throw std::invalid_argument("the output must be float32");
   std::vector<RowGroup> groups;
@@ -136,15 +172,18 @@ void run_direct(const Problem& problem, const Outputs& outputs, Threads threads)
     }
   }
   const Partials partials(splits, problem.value_width());
+  std::vector<float> variances(splits + 1);
   Team team(problem, threads);
   team.run(splits, [&](int64_t split, int) {
     const RowGroup& group =
         *std::prev(std::ranges::upper_bound(groups, split, {}, &RowGroup::first_partial));
-    attend_split(problem, group, split - group.first_partial, partials, team.scratch());
+    variances[split] =
+        attend_split(problem, group, split - group.first_partial, partials, team.scratch());
   });
   team.run(groups.size(), [&](int64_t g, int) {
     for (int r = 0; r < groups[g].count; ++r) merge_row(problem, groups[g], r, partials, outputs);
   });
+  return std::sqrt(std::ranges::max(variances));
 }
 
 }  // namespace attn8

@@ -7,6 +7,7 @@ namespace attn8 {
 
 // The keys are split at fixed places and merged in order, so the thread count changes no bit.
 // The output must be float32.
-void run_direct(const Problem&, const Outputs&, Threads);
+// Returns the most RMS noise that a page's codes put on the scores of a group of queries.
+float run_direct(const Problem&, const Outputs&, Threads);
 
 }  // namespace attn8

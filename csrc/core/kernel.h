@@ -55,7 +55,8 @@ struct Kernel {
 
   void (*write_output)(const RunningRows&, const OutputRows&, float* work);
 
-  void (*attend_direct)(const DirectTile&, DirectRow* rows, int count, float* work);
+  // Returns the sum over the rows of the variance that a page's codes put on a score.
+  float (*attend_direct)(const DirectTile&, DirectRow* rows, int count, float* work);
 
   void (*multiply_linear)(const LinearBlock&);
 };

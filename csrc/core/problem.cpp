@@ -53,6 +53,18 @@ void check_operand(const Operand& operand, int64_t sequences, int64_t longest) {
                 Broadcast::kYes);
 }
 
+void check_pages(const Operand& operand, bool is_key, size_t count) {
+  const auto [batch, heads, _, width] = operand.values.shape;
+  require(operand.pages && std::ssize(*operand.pages) == batch, "each batch item needs pages");
+  for (const auto& pages : *operand.pages) {
+    require(pages.size() == count, "all keys and values need the same number of pages");
+    for (const Page* page : pages) {
+      require(page->is_key == is_key && page->width == width && std::ssize(page->blocks) == heads,
+              "a page does not match the open tokens");
+    }
+  }
+}
+
 void check_rope(const Problem& problem, int64_t longest) {
   const int64_t rotary_width = problem.cos.shape[3];
   require(rotary_width >= 2 && rotary_width % 2 == 0 && rotary_width <= problem.width(),
@@ -86,7 +98,8 @@ std::vector<Sequence> split_sequences(const Problem& problem,
   std::vector<Sequence> sequences;
   if (query_offsets.empty()) {
     sequences.reserve(query[0]);
-    for (int64_t b = 0; b < query[0]; ++b) sequences.push_back({b, 0, query[2], 0, key[2]});
+    for (int64_t b = 0; b < query[0]; ++b)
+      sequences.push_back({b, 0, query[2], 0, problem.key.tokens()});
     return sequences;
   }
   require(query[0] == 1 && !problem.mask.given, "packed sequences take a batch of 1 and no mask");
@@ -138,6 +151,10 @@ void check(const Problem& problem) {
   check_operand(problem.query, sequences, most_queries);
   check_operand(problem.key, sequences, most_keys);
   check_operand(problem.value, sequences, most_keys);
+  if (problem.key.pages || problem.value.pages) {
+    check_pages(problem.key, true, problem.key.page_count());
+    check_pages(problem.value, false, problem.key.page_count());
+  }
 
   const Schedule& schedule = problem.schedule;
   require(schedule.strips_per_job >= 0 && schedule.strips_per_job <= kMostStripsPerJob &&
@@ -151,7 +168,8 @@ void check(const Problem& problem) {
   if (problem.mask.given) {
     require(is_float(problem.mask.dtype) || problem.mask.dtype == Dtype::kBool,
             "the mask must be boolean or float");
-    require_shape("the mask", problem.mask, {batch, heads, queries, keys}, Broadcast::kYes);
+    require_shape("the mask", problem.mask, {batch, heads, queries, problem.key.tokens()},
+                  Broadcast::kYes);
   }
   if (problem.sinks.given) {
     require(problem.sinks.dtype == Dtype::kFloat32, "sinks must be float32");

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/kernel.h"
+#include "core/pages.h"
 
 namespace attn8 {
 
@@ -31,6 +32,10 @@ struct Operand {
   Array descale;  // [sequence, head, block, 1]
   int64_t block = 1;
   float zero_point = 0;
+  const PageTable* pages = nullptr;  // The tokens before `values`. Only run_direct reads them.
+
+  int64_t page_count() const { return pages && !pages->empty() ? pages->front().size() : 0; }
+  int64_t tokens() const { return page_count() * kTile + values.shape[2]; }
 };
 
 // A batch item, or one of the sequences packed along the token axis.

@@ -176,8 +176,19 @@ struct DirectRow {
   Matrix bias = {};
 };
 
+// A tile of one head's keys or values in a cache's page.
+struct PageBlock {
+  const char* header = nullptr;
+  const char* body = nullptr;
+  int bits = 0;  // With 32, the body holds padded rows of floats.
+
+  bool has_codes() const { return bits > 0 && bits < 32; }
+};
+
 struct DirectTile {
   Tokens keys, values;
+  PageBlock key_block, value_block;  // One that has codes stands in for the tokens.
+  PageBlock next_key_block;
   float softcap;
 };
 

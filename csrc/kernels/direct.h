@@ -1,7 +1,7 @@
 // Attention for a few queries, straight from the stored keys and values, in float32.
 #pragma once
 
-#include "kernels/read.h"
+#include "kernels/pages.h"
 
 namespace attn8 {
 namespace {
@@ -23,14 +23,18 @@ inline Floats dot_rows(const float* query, const float* rows, int stride) {
 
 // Turns a row's scores into weights, and returns the factor for its earlier sums.
 inline float weigh_row(const DirectTile& tile, DirectRow& row, float* scores) {
-  alignas(64) float bias[kTile] = {};
+  alignas(64) float bias[kTile];
+  const bool adjusted = row.bias || ~row.visible || tile.softcap != 0;
+  if (adjusted) std::fill_n(bias, kTile, 0.0f);
   if (row.bias) decode_row(row.bias, 0, std::bit_width(row.visible), bias);
   Floats top = splat(row.level);
   for (int j = 0; j < kTile; j += kLanes) {
     Floats score = load(scores + j);
-    if (tile.softcap != 0) score = tile.softcap * tanh(score / tile.softcap);
-    score = lanes_of(row.visible >> j) ? score + load(bias + j) : splat(-kInfinity);
-    store(scores + j, score);
+    if (adjusted) {
+      if (tile.softcap != 0) score = tile.softcap * tanh(score / tile.softcap);
+      score = lanes_of(row.visible >> j) ? score + load(bias + j) : splat(-kInfinity);
+      store(scores + j, score);
+    }
     top = max(score, top);
   }
   float level = top[0];
@@ -61,27 +65,49 @@ inline void add_values(const float* weights, KeyBits visible, const float* value
   for (int v = 0; v < kVectors; ++v) store(sums + v * kLanes, part[v]);
 }
 
-inline void attend_direct(const DirectTile& tile, DirectRow* rows, int count, float* work) {
-  alignas(64) float scores[kMostDirectRows][kTile];
-  const int key_stride = round_up(tile.keys.rows->width, kRowAlign);
+inline void score_tokens(const Tokens& keys, const DirectRow* rows, int count,
+                         float (*scores)[kTile], float* work) {
+  const int stride = round_up(keys.rows->width, kRowAlign);
   for (int j = 0; j < kTile; j += kLanes) {
-    read_tokens(tile.keys, j, work);
-    for (int r = 0; r < count; ++r) store(scores[r] + j, dot_rows(rows[r].query, work, key_stride));
+    const bool present = keys.present >> j & first_bits(kLanes);
+    if (present) read_tokens(keys, j, work);
+    for (int r = 0; r < count; ++r)
+      store(scores[r] + j, present ? dot_rows(rows[r].query, work, stride) : Floats{});
   }
-  const int stride = round_up(tile.values.rows->width, kRowAlign);
-  for (int j = 0; j < kTile; j += kLanes) read_tokens(tile.values, j, work + j * stride);
+}
+
+inline void add_tokens(const Tokens& values, const float (*weights)[kTile], const float* shrinks,
+                       const DirectRow* rows, int count, float* work) {
+  const int stride = round_up(values.rows->width, kRowAlign);
+  for (int j = 0; j < kTile && values.present >> j; j += kLanes)
+    read_tokens(values, j, work + j * stride);
   for (int r = 0; r < count; ++r) {
-    DirectRow& row = rows[r];
-    if (!row.visible) continue;
-    const float shrink = weigh_row(tile, row, scores[r]);
+    const DirectRow& row = rows[r];
     int c = 0;
     for (; c + 8 * kLanes <= stride; c += 8 * kLanes)
-      add_values<8>(scores[r], row.visible, work + c, stride, shrink, row.sums + c);
+      add_values<8>(weights[r], row.visible, work + c, stride, shrinks[r], row.sums + c);
     for (; c + 4 * kLanes <= stride; c += 4 * kLanes)
-      add_values<4>(scores[r], row.visible, work + c, stride, shrink, row.sums + c);
+      add_values<4>(weights[r], row.visible, work + c, stride, shrinks[r], row.sums + c);
     for (; c < stride; c += kLanes)
-      add_values<1>(scores[r], row.visible, work + c, stride, shrink, row.sums + c);
+      add_values<1>(weights[r], row.visible, work + c, stride, shrinks[r], row.sums + c);
   }
+}
+
+inline float attend_direct(const DirectTile& tile, DirectRow* rows, int count, float* work) {
+  alignas(64) float scores[kMostDirectRows][kTile];
+  float shrinks[kMostDirectRows], variance = 0;
+  if (tile.key_block.has_codes()) {
+    variance = score_block(tile, rows, count, scores);
+  } else {
+    score_tokens(tile.keys, rows, count, scores, work);
+  }
+  for (int r = 0; r < count; ++r) shrinks[r] = weigh_row(tile, rows[r], scores[r]);
+  if (tile.value_block.has_codes()) {
+    add_block(tile, scores, shrinks, rows, count);
+  } else {
+    add_tokens(tile.values, scores, shrinks, rows, count, work);
+  }
+  return variance;
 }
 
 }  // namespace

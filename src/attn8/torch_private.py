@@ -42,6 +42,20 @@ def run_while_tracing(function: Function) -> Function:
     return function
 
 
+@run_while_tracing
+def may_break_graph() -> bool:
+    """Whether the code that Dynamo is tracing may leave the graph."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return not (tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
+
+
+def outside_graphs(function: Function) -> Function:
+    """torch.compiler.disable, without importing Dynamo until it is called."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined,return-value]
+
+
 def is_transformed() -> bool:
     """Whether vmap, grad or another transform of torch.func is at work."""
     return bool(torch._C._are_functorch_transforms_active())
@@ -138,3 +152,9 @@ def remove_pre_hook(module: nn.Module, hook: object) -> None:
 
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
+
+
+def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    given = dict(zip(argument_names(operator), args, strict=False)) | kwargs
+    written = (x for x in operator._schema.arguments if x.alias_info and x.alias_info.is_write)
+    return [given[x.name] for x in written if x.name in given]

@@ -17,6 +17,7 @@ from attn8.numerics.metrics import relative_error
 ROUTES = ("sdpa", "eager", "attn8")
 # The int16 kernel's error is 0.03%. The mildest fault seen, a lost soft cap, costs several percent.
 BOUND = 0.01
+_LEFT = (torch.arange(tiny.TOKENS) >= torch.tensor([[0], [tiny.PADDING]])).long()
 
 
 def always_int16():
@@ -33,22 +34,23 @@ def _uses(model, inputs):
     takes = inspect.signature(model.forward).parameters
     uses = {"plain": lambda m: tiny.floats(m(**_own(inputs)))}
     if "attention_mask" in takes and "input_ids" in inputs:
-        left = (torch.arange(tiny.TOKENS) >= torch.tensor([[0], [tiny.PADDING]])).long()
-        for name, mask in {"left padding": left, "right padding": left.flip(1)}.items():
+        for name, mask in {"left padding": _LEFT, "right padding": _LEFT.flip(1)}.items():
             uses[name] = lambda m, mask=mask: _unpadded(
                 m(**_own(inputs), attention_mask=mask), mask
             )
-        inputs_to_generate = inputs | {"attention_mask": left}
-    else:
-        inputs_to_generate = dict(inputs)
     if "logits_to_keep" in takes:
         uses["logits_to_keep"] = lambda m: tiny.floats(m(**_own(inputs), logits_to_keep=3))
         kept = torch.tensor([5, 30])
         uses["chosen logits"] = lambda m: tiny.floats(m(**_own(inputs), logits_to_keep=kept))
     if model.can_generate():
-        inputs_to_generate.pop("decoder_input_ids", None)
-        uses["generate"] = lambda m: _generated(m, inputs_to_generate)
+        uses["generate"] = lambda m: generated(m, inputs_to_generate(model, inputs), 3)
     return uses
+
+
+def inputs_to_generate(model, inputs):
+    inputs = {name: x for name, x in inputs.items() if name != "decoder_input_ids"}
+    takes_mask = "attention_mask" in inspect.signature(model.forward).parameters
+    return inputs | {"attention_mask": _LEFT} if takes_mask and "input_ids" in inputs else inputs
 
 
 def _own(inputs):
@@ -60,22 +62,22 @@ def _unpadded(output, mask):
     return [x[mask > 0] if x.shape[:2] == mask.shape else x for x in tiny.floats(output)]
 
 
-def _generated(model, inputs):
+def generated(model, inputs, steps, **options):
     """The tokens are dictated, so that a near tie cannot send two runs apart."""
     out = model.generate(
-        **_own(inputs), max_new_tokens=3, do_sample=False, num_beams=1, pad_token_id=0,
+        **_own(inputs), max_new_tokens=steps, do_sample=False, num_beams=1, pad_token_id=0,
         decoder_start_token_id=1, output_logits=True, return_dict_in_generate=True,
-        prefix_allowed_tokens_fn=lambda _, so_far: [5 + len(so_far) % 20],
+        prefix_allowed_tokens_fn=lambda _, so_far: [5 + len(so_far) % 20], **options,
     )  # fmt: skip
     return list(out.logits)
 
 
-def _run(use, model):
+def run(use, model):
     torch.manual_seed(2)
     return [x.nan_to_num(posinf=0, neginf=0).flatten() for x in use(model)]
 
 
-def _error(got, want):
+def error(got, want):
     assert [x.shape for x in got] == [x.shape for x in want]
     pairs = [(x, y) for x, y in zip(got, want, strict=True) if not torch.equal(x, y)]
     return max((relative_error(x, y) for x, y in pairs), default=0.0)
@@ -92,7 +94,7 @@ def verdict(kind, found, route):
     uses, wanted = _uses(model, inputs), {}
     for label, use in uses.items():
         try:
-            wanted[label] = _run(use, model)
+            wanted[label] = run(use, model)
         except Exception:
             continue  # The model fails so without attn8.
     if not wanted:
@@ -103,18 +105,18 @@ def verdict(kind, found, route):
             model = (
                 tiny.build(kind, name, changes, route) if route == "attn8" else attn8.apply(model)
             )
-            errors = {label: _error(_run(uses[label], model), x) for label, x in wanted.items()}
+            errors = {label: error(run(uses[label], model), x) for label, x in wanted.items()}
             if max(errors.values()) > BOUND:
                 # A few random models magnify any rounding. A fault of the route would remain.
                 with mock.patch.object(
                     CpuBackend, "run", lambda _, problem: Decision().run(problem)
                 ):
-                    errors = {y: _error(_run(uses[y], model), x) for y, x in wanted.items()}
-        except (ValueError, RuntimeError) as error:
-            if "attn8" not in str(error):
+                    errors = {y: error(run(uses[y], model), x) for y, x in wanted.items()}
+        except (ValueError, RuntimeError) as refusal:
+            if "attn8" not in str(refusal):
                 raise
-            return "refused", [str(error)]
-    assert all(error <= BOUND for error in errors.values()), errors
+            return "refused", [str(refusal)]
+    assert all(x <= BOUND for x in errors.values()), errors
     said = [str(x.message).partition(": ")[2] for x in caught if "attn8 is idle" in str(x.message)]
     stats = attn8.stats(model)
     assert {*stats.reasons} <= {*said, *UNREMARKABLE}, f"silent about {stats.reasons}"

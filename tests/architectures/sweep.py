@@ -17,11 +17,12 @@ from pathlib import Path
 import torch
 import transformers
 
-from architectures import routes, tiny
+from architectures import caches, routes, tiny
 from attn8.spec.files import write_atomically
 
 _MOST_BYTES = 8 << 30  # Some default configs ask for far more than the machine has.
 _SECONDS_TO_FIND, _MOST_SECONDS = 30, 900
+_CACHE = "cache"
 _CAUSES = {
     "written out": "writes its attention out",
     "no attention met": "met no attention",
@@ -46,6 +47,16 @@ the cause. Models that take both text and media are mostly tried on text alone.
 | Result | Cause | Types | Names (routes, where they differ) |
 |---|---|---|---|
 """
+_OF_THE_CACHE = """
+## The cache
+
+Each type that generates also does so past the end of a page on an `Attn8Cache`, with its config and
+without. The pages get 16 bits, and the logits must be within the same bound. "Float copy" means that
+the model's own attention code gets the pages decoded, which saves memory but no time.
+
+| Pages are read | Note | Types | Names |
+|---|---|---|---|
+"""
 
 
 def examine(kind):
@@ -60,9 +71,13 @@ def examine(kind):
         found = None
     signal.alarm(0)
     verdicts = {}
-    for route in routes.ROUTES if found else ():
+    for route in (*routes.ROUTES, _CACHE) if found else ():
         try:
-            verdicts[route] = routes.verdict(kind, found, route)
+            verdicts[route] = (
+                caches.verdict(kind, found)
+                if route == _CACHE
+                else routes.verdict(kind, found, route)
+            )
         except Exception:
             verdicts[route] = "WRONG", [traceback.format_exc(limit=-3)]
     return {route: verdict for route, verdict in verdicts.items() if verdict}
@@ -74,9 +89,11 @@ def _cause(reasons):
 
 
 def page(results):
-    rows = defaultdict(list)
+    rows, cache_rows = defaultdict(list), defaultdict(list)
     for kind, verdicts in sorted(results.items()):
         by_outcome = defaultdict(list)
+        if _CACHE in verdicts:
+            cache_rows[verdicts.pop(_CACHE)].append(kind)
         for route, (verdict, reasons) in verdicts.items():
             by_outcome[verdict, _cause(reasons)].append(route)
         for outcome, own in by_outcome.items():
@@ -84,12 +101,16 @@ def page(results):
         if not verdicts:
             rows["not tried", "no tiny model ran"].append(kind)
     order = ["accelerated", "partly", "exact", "refused", "not tried"]
-    lines = [
-        f"| {verdict} | {cause} | {len(names)} | {', '.join(names)} |\n"
-        for (verdict, cause), names in sorted(rows.items(), key=lambda x: (order.index(x[0][0]), x))
-    ]
     introduction = _INTRODUCTION.format(version=transformers.__version__, bound=routes.BOUND)
-    return introduction + "".join(lines)
+    by_route = _table(sorted(rows.items(), key=lambda x: (order.index(x[0][0]), x)))
+    by_cache = _table(sorted(cache_rows.items(), key=lambda x: -len(x[1])))
+    return introduction + by_route + _OF_THE_CACHE + by_cache
+
+
+def _table(rows):
+    return "".join(
+        f"| {x} | {why} | {len(names)} | {', '.join(names)} |\n" for (x, why), names in rows
+    )
 
 
 def main(table, *kinds):

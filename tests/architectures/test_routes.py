@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from architectures import routes, tiny
+from architectures import caches, routes, tiny
 from models import needs_tuned_kernel
 
 pytestmark = [needs_tuned_kernel, pytest.mark.filterwarnings("ignore")]
@@ -31,3 +31,17 @@ def test_unusual_attention_stays_right(kind):
 
 def test_a_seeded_sample():
     assert sum(bool(verdicts(kind)) for kind in random.Random(0).sample(tiny.kinds(), 16)) >= 8
+
+
+@pytest.mark.parametrize(
+    ("kind", "verdict"),
+    [
+        ("gpt_neox", ("in place", "")),
+        ("whisper", ("in place", "")),
+        ("qwen3_next", ("in place", "needs the config")),
+        ("recurrent_gemma", ("no full attention", "needs the config")),
+        ("bloom", ("float copy", "")),
+    ],
+)
+def test_the_cache(kind, verdict):
+    assert caches.verdict(kind, tiny.find(kind)) == verdict

@@ -3,7 +3,6 @@
 import itertools
 import os
 import sys
-import time
 from unittest import mock
 
 import pytest
@@ -29,7 +28,8 @@ def check(tensors, query_cuts, key_cuts, precision="auto", **options):
     )
     want, want_lse = (shard(x, query_cuts) for x in attention64(*tensors, **options))
     assert out.dtype == tensors[0].dtype
-    assert head_error(out, want) <= BOUNDS[precision]
+    # The first channel may be loud enough to hide the error of the others.
+    assert max(head_error(out[..., x:], want[..., x:]) for x in (0, 1)) <= BOUNDS[precision]
     torch.testing.assert_close(lse, want_lse.float(), rtol=0, atol=0.1)
 
 
@@ -41,12 +41,20 @@ for method, causal, key_heads in itertools.product(["ring", "ulysses"], [False, 
     check((q.bfloat16(), k.bfloat16(), v.bfloat16()), [0, 40], [90, 90], **options)
     check((16 * q, k, v), [70, 101], [20, 140], **options)
     check((q, k, v), [70, 101], [70, 101], "int16", **options)
+    check((q, k, v * torch.tensor([100.0] + [1] * 31)), [70, 101], [70, 101], **options)
+
+v[:, :, 149] = torch.inf
+for method in ("ring", "ulysses"):
+    parts = (shard(x, [70, 101]) for x in (q, k, v))
+    out = attn8.distributed.attention(*parts, method=method, is_causal=True)
+    is_last = shard(torch.arange(150).expand(2, 4, 150), [70, 101]) == 149
+    assert torch.equal(out.isfinite().all(-1), ~is_last)
 
 with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as transfers:
     q, k, v = inputs(64, 64, 128)
     attn8.distributed.attention(q, k, v)
-sent = sum(call.args[0][0].tensor.nbytes for call in transfers.call_args_list)
-assert sent / ((size - 1) * (k.bfloat16().nbytes + v.bfloat16().nbytes)) == 132 / 256
+sent = transfers.call_args.args[0][0].tensor.nbytes
+assert sent / (k.bfloat16().nbytes + v.bfloat16().nbytes) == 282 / 512
 
 with pytest.raises(ValueError, match="disagree on shapes"):
     attn8.distributed.attention(*inputs(heads=2 + rank))
@@ -55,8 +63,9 @@ with pytest.raises(ValueError, match="tokens and value"):
 print("checked", flush=True)
 
 if rank == 1:
-    time.sleep(3 if size == 2 else 0)  # In one run it hangs first, and in the other dies at once.
+    if size == 2:
+        sys.stdin.read()  # In one run it hangs until the others have left, and in the other dies.
     os._exit(0)
 with pytest.raises(RuntimeError, match="lost another rank"):
     attn8.distributed.attention(q, k, v, timeout=1)
-os._exit(0)
+dist.destroy_process_group()

@@ -114,36 +114,6 @@ def test_a_switched_model_compiles_whole():
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize(("beams", "applied"), [(1, False), (1, True), (2, False)])
-def test_generate_through_the_8_bit_cache(beams, applied):
-    model = pretrained(SMOL, transformers.AutoModelForCausalLM)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL, padding_side="left")
-    prompts = tokenizer(
-        ["One, two, three, four, five,", "a b c d"], padding=True, return_tensors="pt"
-    )
-    options = {**prompts, "max_new_tokens": 4, "do_sample": False, "num_beams": beams}
-    want = model.generate(**options)
-    if applied:
-        attn8.apply(model)
-    with attn8.record() as calls:
-        got = model.generate(**options, cache=attn8.integrations.transformers.Attn8Cache())
-    assert torch.equal(got, want)
-    assert [call.precision for call in calls[-90:]] == ["int16"] * 90
-
-
-@pytest.mark.parametrize("applied", [False, True])
-@torch.no_grad()
-def test_the_8_bit_cache_under_soft_cap_and_cropping(applied):
-    model = tiny_causal_lm("gemma2", **ODD_MODELS["gemma2"])
-    want, cache = model(TOKENS).logits[:, 60:], attn8.integrations.transformers.Attn8Cache()
-    if applied:
-        attn8.apply(model)
-    model(TOKENS[:, :65], cache=cache)
-    cache.crop(-5)
-    assert relative_error(model(TOKENS[:, 60:], cache=cache).logits, want) < BOUNDS["auto"]
-
-
-@pytest.mark.pretrained
 @pytest.mark.filterwarnings("ignore:attn8 is idle")
 @torch.no_grad()
 def test_whisper_goes_on_after_word_timestamps_switch_it_to_eager():

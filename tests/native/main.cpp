@@ -3,11 +3,13 @@
 //   runner list           the kernels that run here
 //   runner products NAME  checks the integer products
 //   runner attend NAME    reads a problem from stdin, and writes its output and LSE to stdout
+//   runner pages NAME     the same on a cache's pages; the noise follows
 //   runner linear NAME    the same for a linear layer; the tokens to widen follow the output
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
 
+#include "core/direct.h"
 #include "core/linear.h"
 #include "core/schedule.h"
 #include "guarded.h"
@@ -49,7 +51,21 @@ Array read_input() {
   return array;
 }
 
-void attend_from_stdin(const std::string& name) {
+PageTable read_pages(const Array& open, bool is_key) {
+  static std::deque<Page> pages;
+  PageTable table(open.shape[0], std::vector<const Page*>(read<int64_t>()));
+  for (auto& item : table) {
+    for (const Page*& page : item) {
+      std::vector<int> bits(open.shape[1]);
+      std::ranges::generate(bits, read<int>);
+      const Array data = read_array();
+      page = &pages.emplace_back(data.data, bytes_of(data), bits, open.shape[3], is_key);
+    }
+  }
+  return table;
+}
+
+void attend_from_stdin(const std::string& name, bool paged) {
   Problem problem;
   problem.kernel = &find_kernel(name);
   problem.precision = read<Precision>();
@@ -64,12 +80,19 @@ void attend_from_stdin(const std::string& name) {
   problem.bottom_right = read<int64_t>();
   problem.interleaved = read<int64_t>();
   const Outputs outputs{read_array(), read_array()};
+  PageTable key_pages, value_pages;
+  if (paged) {
+    problem.key.pages = &(key_pages = read_pages(problem.key.values, true));
+    problem.value.pages = &(value_pages = read_pages(problem.value.values, false));
+  }
   problem.sequences = split_sequences(problem, {}, {});
   check(problem);
   check(problem, outputs);
-  run(problem, outputs, {});
+  const float noise = paged ? run_direct(problem, outputs, {}) : 0;
+  if (!paged) run(problem, outputs, {});
   for (const Array& array : {outputs.out, outputs.lse})
     std::fwrite(array.data, 1, bytes_of(array), stdout);
+  std::fwrite(&noise, sizeof noise, 1, stdout);
 }
 
 void linear_from_stdin(const std::string& name) {
@@ -91,7 +114,11 @@ int main(int count, char** arguments) {
     }
     return 0;
   }
-  if (std::string(arguments[1]) == "products") return attn8::check_products(arguments[2]) != 0;
-  const bool linear = std::string(arguments[1]) == "linear";
-  (linear ? attn8::linear_from_stdin : attn8::attend_from_stdin)(arguments[2]);
+  const std::string command = arguments[1];
+  if (command == "products") return attn8::check_products(arguments[2]) != 0;
+  if (command == "linear") {
+    attn8::linear_from_stdin(arguments[2]);
+  } else {
+    attn8::attend_from_stdin(arguments[2], command == "pages");
+  }
 }

@@ -1,30 +1,51 @@
-"""Lets a KVCache pass through code that expects tensors of keys and values."""
+"""Lets a cache pass through code that expects tensors of keys and values."""
 
 from typing import Any
 
 import torch
 
-from attn8.cache.kv_cache import KVCache
+from attn8.cache.reading import Reading
 from attn8.dispatch.attention import shaped, solve
 from attn8.dispatch.caller import Caller
-from attn8.numerics.token_codes import rotated
 from attn8.spec.describe import describe
-from attn8.torch_private import builtin_sdpa, subclasses_disabled, tensor_without_data, tree_map
+from attn8.torch_private import (
+    builtin_sdpa,
+    subclasses_disabled,
+    tensor_without_data,
+    tree_map,
+    written_arguments,
+)
 
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_ALL = slice(None)
+_NEW_AXIS_AFTER_HEADS = (_ALL, _ALL, None, _ALL, _ALL)
+_STEP_OPTIONS = {"attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "precision"}
 
 
 class CachedTensor(torch.Tensor):
-    """Has a shape but no data. Attention reads the cache; any other op gets a float copy."""
+    """Has a shape but no data. Attention reads the cache; any other op gets a float copy.
 
-    cache: KVCache
+    It follows the three ops with which transformers repeats each key head for its queries.
+    """
+
+    reading: Reading
     is_key: bool
+    repeats: int
+    shape: torch.Size = torch.Size()  # Hides the property, each use of which would be dispatched.
 
-    def __new__(cls, cache: KVCache, is_key: bool, like: torch.Tensor) -> "CachedTensor":
-        shape = (*like.shape[:2], len(cache), like.shape[3])
+    def __new__(
+        cls, reading: Reading, is_key: bool, shape: Any, like: torch.Tensor, repeats: int = 1
+    ) -> "CachedTensor":
         self: CachedTensor = tensor_without_data(cls, shape, like)
-        self.cache, self.is_key = cache, is_key
+        self.reading, self.is_key, self.repeats = reading, is_key, repeats
+        self.shape = torch.Size(shape)
         return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.plain(self).clone()  # type: ignore[no-any-return]
 
     def attend(
         self,
@@ -34,22 +55,61 @@ class CachedTensor(torch.Tensor):
         backend: str | None = None,
         caller: Caller | None = None,
     ) -> torch.Tensor:
-        """With these keys. Reads the cache in place if they and the values are all of it."""
-        paired = type(value) is CachedTensor and value.cache is self.cache and not value.is_key
-        if paired and self.is_key and self.shape[2] == len(self.cache):
-            operands = (rotated(query), *self.cache._quantized())
-            problem, leading = describe(*operands, out_dtype=query.dtype, **options)
-        else:
+        """With these keys. Reads the cache itself if the values are its own too."""
+        if not self.pairs_with(query, value):
             problem, leading = describe(query, self.plain(self), self.plain(value), **options)
-        return shaped(solve(problem, backend, caller), leading, False)  # type: ignore[no-any-return]
+            return shaped(solve(problem, backend, caller), leading, False)  # type: ignore[no-any-return]
+        if self.repeats > 1:
+            options = options | {"enable_gqa": True}
+        get = options.get
+        is_plain = get("is_causal", False) is False and get("dropout_p", 0) == 0
+        is_plain = is_plain and options.keys() <= _STEP_OPTIONS
+        if is_plain and backend is None and get("precision", "auto") == "auto":
+            grouped = get("enable_gqa", False)
+            out = self.reading.step(query, get("attn_mask"), get("scale"), grouped, caller)
+            if out is not None:
+                return out
+        return self.reading.attend(self.plain(query), options, backend, caller)  # type: ignore[no-any-return]
+
+    def pairs_with(self, query: torch.Tensor, value: Any) -> bool:
+        return (
+            type(value) is CachedTensor
+            and (self.is_key, value.is_key, len(self.shape), len(value.shape))
+            == (True, False, 4, 4)
+            and self.reading.contents.open_values is value.reading.contents.open_values
+            and self.repeats == value.repeats
+            and (self.repeats == 1 or query.shape[1:-2] == self.shape[1:2])
+        )
+
+    def _repeated(self, func: Any, args: tuple[Any, ...]) -> "CachedTensor | None":
+        shape, repeats = tuple(self.shape), self.repeats
+        if func is torch.Tensor.__getitem__ and len(shape) == 4 and repeats == 1:
+            is_plain = type(args[0]) is tuple and all(
+                type(x) is slice or x is None for x in args[0]
+            )
+            if not (is_plain and args[0] == _NEW_AXIS_AFTER_HEADS):
+                return None
+            shape = (*shape[:2], 1, *shape[2:])
+        elif len(shape) != 5 or not all(type(x) is int and x > 0 for x in args):
+            return None
+        elif func is torch.Tensor.expand and repeats == 1 and len(args) == 5:
+            if (*args[:2], 1, *args[3:]) != shape:
+                return None
+            shape, repeats = args, args[2]
+        elif func is torch.Tensor.reshape and args == (shape[0], shape[1] * repeats, *shape[3:]):
+            shape = args
+        else:
+            return None
+        return CachedTensor(self.reading, self.is_key, shape, self, repeats)
 
     @staticmethod
     def plain(x: Any) -> Any:
         if type(x) is not CachedTensor:
             return x
-        key, value = x.cache._quantized()
-        floats = rotated(key.dequantize(), back=True) if x.is_key else value.dequantize()
-        return floats[:, :, : x.shape[2]].to(x.dtype)
+        floats = x.reading.floats(x.is_key, x.dtype)
+        if floats.shape == x.shape:
+            return floats.contiguous()
+        return floats[:, :, None].expand(-1, -1, x.repeats, -1, -1).reshape(x.shape)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,9 +117,24 @@ class CachedTensor(torch.Tensor):
             call = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | (kwargs or {})
             if type(key := call.pop("key")) is CachedTensor:
                 return key.attend(call.pop("query"), call.pop("value"), call)
+        elif args and type(args[0]) is CachedTensor:
+            if func is torch.Tensor.__setitem__:
+                raise _read_only()
+            if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
+                return func(cls.plain(args[0]), *args[1:], **(kwargs or {}))
+            if not kwargs and (repeated := args[0]._repeated(func, args[1:])) is not None:
+                return repeated
         with subclasses_disabled():
             return func(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(type(x) is CachedTensor for x in written_arguments(func, args, kwargs or {})):
+            raise _read_only()
         return func(*tree_map(cls.plain, args), **tree_map(cls.plain, kwargs or {}))
+
+
+def _read_only() -> TypeError:
+    return TypeError(
+        "the keys and values of an Attn8Cache cannot be changed in place; use DynamicCache for this"
+    )

@@ -93,7 +93,10 @@ def text(
     fresh: Fresh = False,
     fail_if: FailIf = None,
 ) -> None:
-    """Perplexity, KL divergence and top-1 agreement of a causal model."""
+    """Perplexity, KL divergence and top-1 agreement of a causal model.
+
+    --test cache8 and --test cache4 measure Attn8Cache, token by token.
+    """
     from attn8.quality.text import text_task
 
     settings = Settings(model, baseline, test or ["auto"], dtype, device, warmup, plan)

@@ -31,7 +31,7 @@ class Call:
     value_shape: tuple[int, ...]
     module: str | None
     kind: str = "attention"  # Or "linear".
-    widened: int = 0  # The tokens that a linear layer multiplied in floats.
+    widened: int = 0  # Tokens that a linear layer multiplied in floats, or a cache's wider keys.
 
 
 class Calls(list[Call]):

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 from attn8.dispatch.decide import training_reason
+from attn8.distributed.ranks import Ranks
 from attn8.distributed.ring import ring
-from attn8.distributed.shards import Ranks, put_on_wire
 from attn8.distributed.ulysses import ulysses
+from attn8.distributed.wire import put_on_wire
 from attn8.spec.checks import check_choice, check_method, check_tensor, finite_number
 from attn8.spec.describe import describe
 
@@ -48,7 +49,7 @@ def attention(
     if finite_number("timeout", timeout) <= 0:
         raise ValueError(f"timeout={timeout} must be positive")
     check_tensor("query", query)
-    ranks = Ranks(group, timedelta(seconds=timeout))
+    ranks = Ranks(group, timedelta(seconds=timeout), query.device)
     options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa, "precision": precision}
     try:
         check_choice("method", method, list(_METHODS))
@@ -57,14 +58,17 @@ def attention(
             "method": method
         }
     except (TypeError, ValueError) as error:
-        _share({"error": str(error)[:150]}, query.device, ranks)  # Or the others would wait for it.
+        _share({"error": str(error)[:150]}, ranks)  # Or the others would wait for it.
         raise
-    _agree(_share(own, query.device, ranks), ranks)
+    _agree(_share(own, ranks), ranks)
 
     with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
         wire = put_on_wire(query, key, value, own["scale"], precision, ranks)
+        if precision == "auto" and wire.float_dtype is None:
+            options["precision"] = "int16"  # Rounding codes to other 8 bits would double the error.
         out, lse = _METHODS[method](wire, ranks, is_causal, options | {"backend": backend})
-    return (out.to(query.dtype), lse + wire.lse_shift) if return_lse else out.to(query.dtype)
+    ranks.finish()
+    return (out.to(query.dtype), lse) if return_lse else out.to(query.dtype)
 
 
 def _describe_shard(
@@ -101,10 +105,10 @@ def _describe_shard(
     }
 
 
-def _share(statement: dict[str, Any], device: torch.device, ranks: Ranks) -> list[dict[str, Any]]:
+def _share(statement: dict[str, Any], ranks: Ranks) -> list[dict[str, Any]]:
     """all_gather_object would do, but cannot time out."""
     text = json.dumps(statement).encode().ljust(_STATEMENT_BYTES)
-    gathered = ranks.gather(torch.tensor(list(text), dtype=torch.uint8, device=device))
+    gathered = ranks.gather(torch.tensor(list(text), dtype=torch.uint8, device=ranks.device))
     return [json.loads(bytes(row)) for row in gathered.tolist()]
 
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from attn8.dispatch.attention import attention
-from attn8.distributed.shards import Ranks, Wire, starts
+from attn8.distributed.ranks import Ranks, starts
+from attn8.distributed.wire import Wire
 
 
 def ring(
@@ -17,31 +17,33 @@ def ring(
     merged: tuple[torch.Tensor, torch.Tensor] | None = None
     for step in range(ranks.size):
         owner = (ranks.rank - step) % ranks.size
-        arriving, works = _pass_on(held, ranks, owner) if step + 1 < ranks.size else (held, [])
-        part = _attend(wire, held, first_query - first_keys[owner] if is_causal else None, options)
+        arriving, works = held, list[Any]()
+        if step + 1 < ranks.size:
+            arriving, works = _pass_on(held, wire.rows(ranks.keys[owner - 1]), ranks)
+        lead = first_query - first_keys[owner] if is_causal else None
+        part = _attend(wire.query, wire.read(held, ranks.keys[owner]), lead, options)
         merged = part if merged is None else _merge(merged, part)
-        ranks.wait(*works)
+        ranks.wait(works)
         held = arriving
     assert merged is not None
     return merged
 
 
-def _pass_on(held: torch.Tensor, ranks: Ranks, owner: int) -> tuple[torch.Tensor, list[Any]]:
-    arriving = held.new_empty(*held.shape[:2], ranks.keys[owner - 1], held.shape[3])
-    transfers = [
-        dist.P2POp(transfer, data, group=ranks.group, group_peer=(ranks.rank + side) % ranks.size)
-        for transfer, data, side in ((dist.isend, held, 1), (dist.irecv, arriving, -1))
-        if data.numel()
-    ]
-    return arriving, dist.batch_isend_irecv(transfers) if transfers else []
+def _pass_on(held: torch.Tensor, rows: int, ranks: Ranks) -> tuple[torch.Tensor, list[Any]]:
+    arriving = held.new_empty(*held.shape[:2], rows, held.shape[3])
+    after, before = ((ranks.rank + side) % ranks.size for side in (1, -1))
+    return arriving, ranks.pass_between({after: held}, {before: arriving})
 
 
-def _attend(wire: Wire, payload: torch.Tensor, lead: int | None, options: dict[str, Any]) -> Any:
+def _attend(
+    query: torch.Tensor, shard: tuple[torch.Tensor, ...], lead: int | None, options: dict[str, Any]
+) -> Any:
     """Under causality, `lead` is how far the first query is ahead of the shard's first key."""
-    blind = 0 if lead is None else min(max(0, -lead), wire.query.shape[2])
+    blind = 0 if lead is None else min(max(0, -lead), query.shape[2])
     window = None if lead is None else (None, max(0, lead))
+    key, value = shard
     out, lse = attention(
-        wire.query[:, :, blind:], *wire.read(payload), window=window, return_lse=True,
+        query[:, :, blind:], key, value, window=window, return_lse=True,
         out_dtype=torch.float32, **options,
     )  # fmt: skip
     pad = torch.nn.functional.pad

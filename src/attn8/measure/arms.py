@@ -24,6 +24,7 @@ PRECISIONS = ("auto", "int8", "int16", "fp8")
 LINEAR = "linear"  # auto, with linear=True.
 ONNX_INT8 = "onnxruntime_int8"
 OWN = (*PRECISIONS, LINEAR)
+CACHES = {"cache8": 8, "cache4": 4}  # An Attn8Cache of those bits, in an otherwise plain model.
 FOR_MODELS = (*OWN, *ANYWHERE, *ON_GPUS)
 FOR_KERNELS = (*PRECISIONS, *ANYWHERE, *ON_GPUS, *RUNTIMES)
 FOR_BENCHMARKS = (*FOR_KERNELS, LINEAR, ONNX_INT8)
@@ -92,7 +93,7 @@ def model_arm(model: Any, name: str, device: torch.device, **own_options: Any) -
             _pack_ahead(apply(model, linear=True, **own_options), device)
         elif name in OWN:
             apply(model, precision=name, **own_options)
-        elif name != "sdpa":
+        elif name != "sdpa" and name not in CACHES:
             caller = Caller(None, Notices(f"the arm {name}", met_attention=True))
             site = _PeerSite(caller=caller, attention=peer(name, device))
             cover(model, lambda _: site)

@@ -16,6 +16,7 @@ from attn8.measure.timing import time_call
 from attn8.plans.plan import Plan
 
 IN_BFLOAT16 = "baseline in bfloat16"
+_OWN = (*arms.OWN, *arms.CACHES)
 
 
 class UnreadableError(ValueError):
@@ -38,12 +39,12 @@ class Settings:
     def __post_init__(self) -> None:
         names = [self.baseline, *self.tests]
         for name in names:
-            arms.check_name("arm", name, arms.FOR_MODELS)
+            arms.check_name("arm", name, (*arms.FOR_MODELS, *arms.CACHES))
         if len(set(names)) < len(names):
             raise ValueError(f"an arm appears twice in {', '.join(names)}; name each once")
         arms.check_name("dtype", self.dtype, arms.DTYPES)
         device = arms.usable_device(self.device)
-        for name in (name for name in names if name not in arms.OWN):
+        for name in (name for name in names if name not in _OWN):
             with _naming(name):
                 arms.peer(name, device)
         if self.plan is not None and "auto" not in self.tests:
@@ -68,6 +69,8 @@ class Task:
     metrics: list[str]
     keep: Callable[[int, str, Any], dict[str, Any]] = lambda index, arm, output: {}
     notes: list[str] = field(default_factory=list)
+    # In place of `run`, if an arm has a cache: takes the item and the arm's bits, or None.
+    decode: Callable[[Any, int | None], Any] | None = None
 
 
 @contextlib.contextmanager
@@ -84,6 +87,12 @@ class _Arms:
         self.names = [settings.baseline, *settings.tests, *[IN_BFLOAT16] * settings.for_scale]
         self.plan = None if settings.plan is None else Plan.load(settings.plan)
         self.forced: dict[str, str] = {}
+        if task.decode is None and (cached := [x for x in self.names if x in arms.CACHES]):
+            raise ValueError(f"the arm {cached[0]} is for attn8 eval text")
+
+    def _output(self, arm: str, item: Any) -> Any:
+        decode = self._task.decode
+        return self._task.run(item) if decode is None else decode(item, arms.CACHES.get(arm))
 
     def run(self, name: str, item: Any) -> tuple[Any, dict[str, Any]]:
         arm = self._settings.baseline if name == IN_BFLOAT16 else name
@@ -95,10 +104,10 @@ class _Arms:
             torch.autocast(self._device.type, torch.bfloat16, enabled=name == IN_BFLOAT16),
             record() as calls,
         ):
-            seconds = time_call(lambda: outputs.append(self._task.run(item)), self._device)
+            seconds = time_call(lambda: outputs.append(self._output(arm, item)), self._device)
         return outputs[0], {
             "seconds": seconds,
-            "coverage": arms.coverage(calls) if arm in arms.OWN else None,
+            "coverage": arms.coverage(calls) if arm in _OWN else None,
         }
 
     def warm_up(self, item: Any) -> None:

@@ -1,6 +1,8 @@
 """attn8 eval text: a causal language model on windows of a text."""
 
+import functools
 import hashlib
+import inspect
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -8,7 +10,9 @@ from typing import Any
 import torch
 import transformers
 
-from attn8.measure.arms import DTYPES
+from attn8.hosts.transformers.cache import Attn8Cache
+from attn8.hosts.transformers.cache_layers import bytes_of
+from attn8.measure.arms import CACHES, DTYPES
 from attn8.measure.hub import load_pretrained, quieten_transformers
 from attn8.quality.runner import Settings, Task
 from attn8.spec.files import read_text
@@ -16,6 +20,7 @@ from attn8.spec.files import read_text
 _USUAL_LENGTHS = (512, 1024, 2048)
 _CHARACTERS_PER_TOKEN = 16  # More than any tokenizer averages.
 _ROWS_AT_ONCE = 256
+_DECODED_TOKENS = 128
 
 
 def load_model(kind: Any, settings: Settings) -> Any:
@@ -85,7 +90,33 @@ def text_task(
     def keep(index: int, arm: str, output: Any) -> dict[str, Any]:
         return {"group": f"{spans[index][0]} tokens"}
 
-    return Task("text", config, model, items, load, run, _score, metrics, keep)
+    task = Task("text", config, model, items, load, run, _score, metrics, keep)
+    if CACHES.keys() & {settings.baseline, *settings.tests}:
+        task.decode, task.score = functools.partial(_decode, model), _score_with_cache
+        task.metrics.append("cache_size_percent")
+        task.notes.append(
+            f"Every arm reads a window's start at once and its last {_DECODED_TOKENS} tokens one "
+            "at a time. Only those are scored; the time is that of both parts."
+        )
+    return task
+
+
+def _decode(model: Any, window: torch.Tensor, bits: int | None) -> tuple[Any, ...]:
+    """The logits of the last tokens, their targets, and the bytes of the cache."""
+    takes = inspect.signature(model.forward).parameters
+    keyword = next((x for x in ("cache", "past_key_values") if x in takes), None)
+    if keyword is None:
+        raise ValueError(f"{type(model).__name__} takes no cache")
+    config, start = model.config, max(1, len(window) - _DECODED_TOKENS)
+    cache = transformers.DynamicCache(config=config) if bits is None else Attn8Cache(config, bits)
+    options = {keyword: cache} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
+    parts = window[None, :-1].tensor_split(list(range(start, len(window) - 1)), 1)
+    logits = [model(part, use_cache=True, **options).logits[0, -1].clone() for part in parts]
+    return torch.stack(logits), window[start:], sum(map(bytes_of, cache.layers))
+
+
+def _score_with_cache(got: tuple[Any, ...], want: tuple[Any, ...]) -> dict[str, float]:
+    return _score(got[:2], want[:2]) | {"cache_size_percent": 100 * got[2] / max(1, want[2])}
 
 
 def _score(got: tuple[torch.Tensor, ...], want: tuple[torch.Tensor, ...]) -> dict[str, float]:

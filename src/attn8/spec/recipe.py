@@ -32,3 +32,17 @@ PADDING_BIAS = -1000.0
 # A token whose outputs of a linear layer would have more relative error is multiplied in floats.
 # The usual error is about 0.012.
 LINEAR_NOISE_LIMITS = {"auto": 0.04, "int8": math.inf}
+
+
+class KeyNoise(NamedTuple):
+    """RMS noise that a cache's codes put on a score, in natural units."""
+
+    planned: float  # A page's keys get the fewest bits that stay below this, for expected queries.
+    allowed: (
+        float  # Above this with real queries, they are coded again if their floats still exist.
+    )
+    harmful: float  # Above this the user is warned.
+
+
+# By the cache's bits.
+KEY_NOISE = {8: KeyNoise(0.03, 0.05, 0.1), 4: KeyNoise(0.35, 0.5, 1.0)}

@@ -49,6 +49,31 @@ class Call:
     @property
     def packed_bytes(self) -> int: ...
 
+class Page:
+    def __init__(self, data: _Capsule, bits: Sequence[int], width: int, is_key: bool) -> None: ...
+
+class PageTable:
+    def __init__(self, items: tuple[tuple[Page, ...], ...]) -> None: ...
+
+def attend_pages(
+    isa: str,
+    query: _Capsule,
+    key_pages: PageTable,
+    value_pages: PageTable,
+    open_keys: _Capsule,
+    open_values: _Capsule,
+    out: _Capsule,
+    threads: int,
+    scale: float,
+    mask: _Capsule | None = ...,
+    lse: _Capsule | None = ...,
+    softcap: float = ...,
+    sinks: _Capsule | None = ...,
+    left: int | None = ...,
+    right: int | None = ...,
+    bottom_right: bool = ...,
+) -> float: ...
+
 class Linear:
     def __init__(self, isa: str, weights: _Capsule, threads: int) -> None: ...
     def watch(self, weights: _Capsule) -> None: ...

@@ -75,7 +75,6 @@ def _reads_directly(problem: Problem) -> bool:
 
 def _call(problem: Problem) -> _native.Call:
     query_offsets, key_offsets = read_offsets(problem)
-    sinks = None if problem.sinks is None else problem.sinks.float()[None, :, None, None]
     isa = machine.selected()
     return _native.Call(
         isa,
@@ -89,7 +88,7 @@ def _call(problem: Problem) -> _native.Call:
         scale=problem.scale,
         softcap=problem.softcap or 0.0,
         mask=capsule(problem.mask),
-        sinks=capsule(sinks),
+        sinks=sinks_of(problem),
         left=problem.left,
         right=problem.right,
         bottom_right=problem.bottom_right,
@@ -115,6 +114,10 @@ def capsule(x: torch.Tensor | None) -> Any:
     if x.untyped_storage().nbytes() == 0 and x.numel() > 0:
         raise ValueError(f"a tensor of shape {tuple(x.shape)} has had its storage freed")
     return to_dlpack(x.resolve_neg())
+
+
+def sinks_of(problem: Problem) -> Any:
+    return None if problem.sinks is None else capsule(problem.sinks.float()[None, :, None, None])
 
 
 def _table(x: torch.Tensor | None) -> Any:

@@ -1,59 +1,121 @@
-"""A transformers Cache that holds its keys and values in 8 bits."""
+"""A transformers Cache that holds the keys and values of full attention in few bits."""
 
+import copy
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import (
+    DummyLayer,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    EncoderDecoderCache,
+)
 
-from attn8.cache.cached_tensor import CachedTensor
-from attn8.cache.kv_cache import KVCache
+from attn8.cache.kv_cache import check_bits
+from attn8.hosts.transformers.cache_layers import PagedLayer, bytes_of, own_layer
 
-
-class _Layer(DynamicLayer):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
-        self.store = KVCache()
-
-    def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        self.store.append(key_states, value_states)
-        self.is_initialized = True
-        return CachedTensor(self.store, True, key_states), CachedTensor(
-            self.store, False, value_states
-        )
-
-    def get_seq_length(self) -> int:
-        return len(self.store)
-
-    def reset(self) -> None:
-        self.store = KVCache()
-
-    def crop(self, tokens_to_remove: int) -> None:
-        """A negative number counts tokens to drop; a positive one, as it once did, those kept."""
-        held = len(self.store)
-        kept = min(tokens_to_remove, held) if tokens_to_remove > 0 else held + tokens_to_remove
-        self.store.crop(max(0, int(kept)))
-
-    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        if len(self.store):
-            self.store.reorder(beam_idx)
-
-    def batch_select_indices(self, indices: torch.Tensor) -> None:
-        self.reorder_cache(indices)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        if len(self.store):
-            batch = self.store._quantized()[0].shape[0]
-            self.store.reorder(torch.arange(batch).repeat_interleave(repeats))
+_NEEDS_CONFIG = (
+    "this model has layers that are not plain attention; pass Attn8Cache(config=model.config)"
+)
+_NEEDS_BOTH_SIDES = (
+    "an encoder-decoder model needs a cache for each side; pass "
+    "EncoderDecoderCache(Attn8Cache(config=model.config), Attn8Cache(config=model.config))"
+)
+# Models call these only for layers that a cache must have been told of.
+_OF_OTHER_LAYERS = (
+    *("get_conv_state", "update_conv_state", "get_recurrent_state", "update_recurrent_state"),
+    *("has_previous_state", "increase_count", "get_compression_tail", "update_compressed_states"),
+)
 
 
-class Attn8Cache(Cache):
-    """Pass one as ``past_key_values``."""
+class Attn8Cache(DynamicCache):
+    """Pass one to a model as ``cache``.
 
-    def __init__(self) -> None:
-        super().__init__(layer_class_to_replicate=_Layer)
+    Args:
+        config: The model's. Without it, every layer is taken for full attention.
+        bits: 8 or 4.
+    """
+
+    _fits_its_model = False
+
+    def __init__(self, config: PreTrainedConfig | None = None, bits: int = 8) -> None:
+        check_bits(bits)
+        if config is not None and not isinstance(config, PreTrainedConfig):
+            raise TypeError(f"config is a {type(config).__name__}; pass model.config")
+        super().__init__(config=config)
+        if not self.layers:
+            self.layer_class_to_replicate = functools.partial(PagedLayer, bits)  # type: ignore[assignment]
+            return
+        self.layers = [own_layer(layer, bits) for layer in self.layers]
+        if not any(isinstance(layer, PagedLayer) for layer in self.layers):
+            warnings.warn(
+                "Attn8Cache quantizes nothing in this model, which has no layer of plain full "
+                "attention",
+                stacklevel=2,
+            )
+
+    def __copy__(self) -> "Attn8Cache":
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self), layers=copy.deepcopy(self.layers))
+        return twin
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.store.nbytes for layer in self.layers if isinstance(layer, _Layer))
+        """The memory of all its layers, quantized or not."""
+        return sum(map(bytes_of, self.layers))
+
+    def update(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self._fits_its_model:
+            self._check_the_calling_model()
+        return super().update(*args, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _check_the_calling_model(self) -> None:
+        """A model never shows itself to its cache, and runs on with one that does not fit."""
+        configs, is_one_side = [], False
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if isinstance(owner := frame.f_locals.get("self"), torch.nn.Module):
+                is_one_side |= any(map(self._is_side_of, frame.f_locals.values()))
+                configs += [owner.config] if isinstance(owner, PreTrainedModel) else []
+        if not is_one_side and any(getattr(x, "is_encoder_decoder", False) for x in configs):
+            raise ValueError(_NEEDS_BOTH_SIDES)
+        if configs and self.layer_class_to_replicate and not _has_only_attention(configs[0]):
+            raise ValueError(_NEEDS_CONFIG)
+        self._fits_its_model = bool(configs)
+
+    def _is_side_of(self, x: Any) -> bool:
+        return isinstance(x, EncoderDecoderCache) and (
+            self is x.self_attention_cache or self is x.cross_attention_cache
+        )
+
+
+def _has_only_attention(config: PreTrainedConfig) -> bool:
+    try:
+        kinds = [type(layer) for layer in DynamicCache(config=config).layers]
+    except (AttributeError, KeyError):
+        return True  # transformers itself gives this model a cache without a config.
+    # The first layer's length stands for that of all, so it must hold tokens.
+    plain = (DynamicLayer, DynamicSlidingWindowLayer)
+    return set(kinds[:1]) <= {*plain} and set(kinds) <= {*plain, DummyLayer}
+
+
+def _needing_config(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def checked(self: Attn8Cache, *args: Any, **kwargs: Any) -> Any:
+        if self.layer_class_to_replicate is not None:
+            raise ValueError(_NEEDS_CONFIG)
+        return method(self, *args, **kwargs)
+
+    return checked
+
+
+for _name in _OF_OTHER_LAYERS:
+    if hasattr(DynamicCache, _name):
+        setattr(Attn8Cache, _name, _needing_config(getattr(DynamicCache, _name)))

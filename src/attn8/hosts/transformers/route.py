@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
 
+from attn8.cache.cached_tensor import CachedTensor
 from attn8.dispatch.caller import Caller, Notices
 from attn8.hosts.transformers.eager import run_eager
 from attn8.intercept.mode import run_at
@@ -33,6 +34,8 @@ _BOOKKEEPING = {
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
     *("query", "key", "value", "attention_mask", "position_bias", "sinks"),
 }
+# For a single query, transformers' SDPA function reads only the first two of these.
+_STEP_KEYWORDS = {"dropout", "scaling", "is_causal", "sliding_window", "position_ids", "use_cache"}
 
 _look_up = AttentionInterface.get_interface
 
@@ -47,6 +50,10 @@ def route(
     name: str, host: Callable[..., Any], is_eager: bool, /, module: Any, *args: Any, **kwargs: Any
 ) -> Any:
     site = site_of(module) if isinstance(module, Module) else None
+    if len(args) == 4 and type(args[1]) is CachedTensor:
+        args[1].reading.queries = args[0], kwargs.get("scaling")
+        if host is sdpa_attention_forward and (out := _step(site, args, kwargs)) is not None:
+            return out, None
     if name in _LEFTOVER_NAMES:
         _refuse_unknown_tensors(kwargs, _BOOKKEEPING)
         site = site or (_LEFTOVER_SITE if name == NAME else None)
@@ -71,6 +78,21 @@ def route(
     if this_thread.calls == calls:
         site.miss(f'the function behind "{name}" does not call torch\'s SDPA', operands)
     return result
+
+
+def _step(site: Site | None, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """One token on an Attn8Cache. The way through SDPA would cost 2% of a small model's step."""
+    query, key, value, mask = args
+    if (
+        not kwargs.keys() <= _STEP_KEYWORDS
+        or kwargs.get("dropout")
+        or query.shape[2:-1] != (1,)
+        or not key.pairs_with(query, value)
+        or (site is not None and (site.precision != "auto" or site.backend is not None))
+    ):
+        return None
+    out = key.reading.step(query, mask, kwargs.get("scaling"), True, site and site.caller)
+    return None if out is None else out.transpose(1, 2)
 
 
 def _refuse_unknown_tensors(kwargs: dict[str, Any], known: set[str]) -> None:
