@@ -96,20 +96,17 @@ def memory():
 
 
 def decode():
-    query, (key, value), cache = (
-        torch.randn(1, 32, 1, 128),
-        torch.randn(2, 1, 8, 16384, 128),
-        attn8.KVCache(),
-    )
-    cache.append(key, value)
-    print(f"cache: {cache.nbytes / (2 * key.nbytes):.1%} of float32")
-    for dtype in (torch.float32, torch.bfloat16):
-        q, k, v = (x.to(dtype) for x in (query, key, value))
-        arms = {"sdpa": partial(sdpa, q, k, v, enable_gqa=True), "cache": partial(cache.attend, q)}
+    for heads in (32, 8):
+        query, (key, value) = torch.randn(1, heads, 1, 128), torch.randn(2, 1, 8, 16384, 128)
+        caches = {f"cache{bits}": attn8.KVCache(bits) for bits in (8, 4)}
+        for cache in caches.values():
+            cache.append(key, value)
         race(
-            f"decode, {dtype}",
-            **arms,
-            exact_grouped=partial(attn8.attention, q, k, v, enable_gqa=True),
+            f"decode, {heads} query heads",
+            31,
+            sdpa=partial(sdpa, query, key, value, enable_gqa=True),
+            **{name: partial(cache.attend, query) for name, cache in caches.items()},
+            exact_grouped=partial(attn8.attention, query, key, value, enable_gqa=True),
         )
 
 
@@ -197,27 +194,25 @@ def generation():
         linear=partial(applied_twin(model, linear=True).generate, **settings),
     )
 
-    context, caches = (
-        tokens[:, :4096],
-        {"float32": transformers.DynamicCache(), "attn8": Attn8Cache()},
-    )
-    for name, cache in caches.items():
-        print(
-            name,
-            "cache: perplexity",
-            model(context, labels=context, cache=cache).loss.exp().item(),
-        )
-    race(
-        "one token at 4k",
-        31,
-        **{name: partial(model, tokens[:, :1], cache=x) for name, x in caches.items()},
-    )
+
+def cached_generation():
+    tokens, model = tokens_of(SMOL), load(SMOL, transformers.AutoModelForCausalLM)
+    for length in (256, 1024, 8000):
+        floats = model(
+            tokens[:, :length], logits_to_keep=1, cache=transformers.DynamicCache()
+        ).cache
+        caches = {"float32": floats, "cache8": Attn8Cache(bits=8), "cache4": Attn8Cache(bits=4)}
+        for index, (key, value, _) in enumerate(floats):
+            for name in ("cache8", "cache4"):
+                caches[name].update(key, value, index)
+        steps = {name: partial(model, tokens[:, :1], cache=x) for name, x in caches.items()}
+        race(f"one token at {length}", 41, **steps)
 
 
 if __name__ == "__main__":
     quieten_transformers()
     torch.manual_seed(0)
-    every = options, rope, memory, decode, jobs, perplexity, generation
+    every = options, rope, memory, decode, jobs, perplexity, generation, cached_generation
     parts = {part.__name__: part for part in every}
     with torch.no_grad():
         for name in sys.argv[1:] or parts:

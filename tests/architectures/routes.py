@@ -29,6 +29,10 @@ def always_int16():
     return patches
 
 
+def floats_for_the_kernel():
+    return mock.patch.object(CpuBackend, "run", lambda _, problem: Decision().run(problem))
+
+
 def _uses(model, inputs):
     """Ways to call the model, each giving a list of tensors."""
     takes = inspect.signature(model.forward).parameters
@@ -108,9 +112,7 @@ def verdict(kind, found, route):
             errors = {label: error(run(uses[label], model), x) for label, x in wanted.items()}
             if max(errors.values()) > BOUND:
                 # A few random models magnify any rounding. A fault of the route would remain.
-                with mock.patch.object(
-                    CpuBackend, "run", lambda _, problem: Decision().run(problem)
-                ):
+                with floats_for_the_kernel():
                     errors = {y: error(run(uses[y], model), x) for y, x in wanted.items()}
         except (ValueError, RuntimeError) as refusal:
             if "attn8" not in str(refusal):

@@ -51,8 +51,8 @@ _OF_THE_CACHE = """
 ## The cache
 
 Each type that generates also does so past the end of a page on an `Attn8Cache`, with its config and
-without. The pages get 16 bits, and the logits must be within the same bound. "Float copy" means that
-the model's own attention code gets the pages decoded, which saves memory but no time.
+without. The pages get 16 bits, and the logits must be within the same bound. "Float copy" means
+that the model's own attention code gets the pages decoded, which saves memory but no time.
 
 | Pages are read | Note | Types | Names |
 |---|---|---|---|

@@ -40,6 +40,8 @@ def test_a_seeded_sample():
         ("whisper", ("in place", "")),
         ("qwen3_next", ("in place", "needs the config")),
         ("recurrent_gemma", ("no full attention", "needs the config")),
+        ("moshi", ("no full attention", "needs the config")),
+        ("t5gemma", ("float copy", "")),
         ("bloom", ("float copy", "")),
     ],
 )

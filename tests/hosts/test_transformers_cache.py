@@ -8,6 +8,7 @@ import transformers
 from transformers import DynamicCache, EncoderDecoderCache
 
 import attn8
+from architectures import tiny
 from attn8.cache.reading import FLOAT_COPY
 from attn8.integrations.transformers import Attn8Cache
 from attn8.numerics.metrics import relative_error
@@ -149,6 +150,16 @@ def test_both_sides_of_an_encoder_decoder(kind):
         logits(Attn8Cache(config))
 
 
+def test_cross_attention_keeps_the_tokens_outside_the_decoders_window():
+    name, changes, inputs = tiny.find("t5gemma")
+    model = tiny.build("t5gemma", name, changes)
+    assert model.config.decoder.sliding_window < tiny.TOKENS
+    cache = EncoderDecoderCache(Attn8Cache(model.config), Attn8Cache(model.config))
+    parts = inputs["decoder_input_ids"].tensor_split([-1], 1)
+    *_, got = (model(**inputs | {"decoder_input_ids": x}, cache=cache).logits for x in parts)
+    assert relative_error(got, model(**inputs).logits[:, -1:]) < 1e-3
+
+
 def twins(tokens=100):
     key, value = torch.randn(2, 3, 2, tokens, 16)
     caches = Attn8Cache(), DynamicCache()
@@ -213,7 +224,7 @@ def test_a_compiled_model():
     assert relative_error(got, model(TOKENS).logits[:, 150:]) < BOUND
 
 
-@pytest.mark.parametrize("options", [{"bits": 3}, {"config": 4}])
+@pytest.mark.parametrize("options", [{"bits": 3}, {"config": 4}, {"offloading": True}])
 def test_bad_arguments(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         Attn8Cache(**options)

@@ -136,6 +136,18 @@ def test_text(tmp_path):
 
 
 @pytest.mark.pretrained
+def test_text_through_the_cache(tmp_path):
+    command = ["eval", "text", "--model", "EleutherAI/pythia-70m", "--length", 300, "--windows", 1]
+    arms = ["--test", "cache8", "--test", "cache4", "--warmup-iters", 0]
+    assert attn8_command(*command, *arms, "--out", tmp_path, "--fail-if", "kl>0.005") == 0
+    figures = results(tmp_path)["entries"][0]["arms"]
+    fine, coarse = (figures[arm]["metrics"] for arm in ("cache8", "cache4"))
+    assert 0 < fine["kl"] < coarse["kl"]
+    assert coarse["cache_size_percent"] < fine["cache_size_percent"] < 55
+    assert figures["cache8"]["coverage"]["low_precision"] >= 6 * 127
+
+
+@pytest.mark.pretrained
 def test_vision_names_and_skips_an_unreadable_file(tmp_path, capsys):
     Image.effect_mandelbrot((90, 60), (-2, -1, 1, 1), 50).save(tmp_path / "grey.png")
     (tmp_path / "broken.jpg").write_text("no image")

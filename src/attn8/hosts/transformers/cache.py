@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,15 +19,16 @@ from transformers.cache_utils import (
 )
 
 from attn8.cache.kv_cache import check_bits
-from attn8.hosts.transformers.cache_layers import PagedLayer, bytes_of, own_layer
+from attn8.hosts.transformers.cache_layers import PagedLayer, WindowLayer, bytes_of, own_layer
 
 _NEEDS_CONFIG = (
-    "this model has layers that are not plain attention; pass Attn8Cache(config=model.config)"
+    "this model has layers that are not full attention; pass Attn8Cache(config=model.config)"
 )
 _NEEDS_BOTH_SIDES = (
     "an encoder-decoder model needs a cache for each side; pass "
     "EncoderDecoderCache(Attn8Cache(config=model.config), Attn8Cache(config=model.config))"
 )
+_MASK_MAKERS = {f"create_{x}causal_mask" for x in ("", "sliding_window_", "chunked_")}
 # Models call these only for layers that a cache must have been told of.
 _OF_OTHER_LAYERS = (
     *("get_conv_state", "update_conv_state", "get_recurrent_state", "update_recurrent_state"),
@@ -42,10 +44,18 @@ class Attn8Cache(DynamicCache):
         bits: 8 or 4.
     """
 
+    # The defaults serve those that the first release stored.
+    _bits = 8
     _fits_its_model = False
+    _unmasked_window: int | None = None  # That the model expects its cache to enforce.
 
-    def __init__(self, config: PreTrainedConfig | None = None, bits: int = 8) -> None:
+    def __init__(
+        self, config: PreTrainedConfig | None = None, bits: int = 8, *, offloading: bool = False
+    ) -> None:
         check_bits(bits)
+        if offloading:  # Models that build a cache anew from its class pass this.
+            raise ValueError("Attn8Cache cannot offload; leave offloading off")
+        self._bits = bits
         if config is not None and not isinstance(config, PreTrainedConfig):
             raise TypeError(f"config is a {type(config).__name__}; pass model.config")
         super().__init__(config=config)
@@ -70,40 +80,60 @@ class Attn8Cache(DynamicCache):
         """The memory of all its layers, quantized or not."""
         return sum(map(bytes_of, self.layers))
 
-    def update(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int,
+        *args: Any, **kwargs: Any,
+    ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
         if not self._fits_its_model:
-            self._check_the_calling_model()
-        return super().update(*args, **kwargs)
+            self._fit_the_calling_model()
+        if self._unmasked_window and self.get_seq_length(layer_idx) >= self._unmasked_window:
+            raise ValueError(_NEEDS_CONFIG)
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _check_the_calling_model(self) -> None:
-        """A model never shows itself to its cache, and runs on with one that does not fit."""
-        configs, is_one_side = [], False
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            if isinstance(owner := frame.f_locals.get("self"), torch.nn.Module):
-                is_one_side |= any(map(self._is_side_of, frame.f_locals.values()))
-                configs += [owner.config] if isinstance(owner, PreTrainedModel) else []
-        if not is_one_side and any(getattr(x, "is_encoder_decoder", False) for x in configs):
-            raise ValueError(_NEEDS_BOTH_SIDES)
-        if configs and self.layer_class_to_replicate and not _has_only_attention(configs[0]):
-            raise ValueError(_NEEDS_CONFIG)
-        self._fits_its_model = bool(configs)
-
-    def _is_side_of(self, x: Any) -> bool:
-        return isinstance(x, EncoderDecoderCache) and (
-            self is x.self_attention_cache or self is x.cross_attention_cache
-        )
+    def _fit_the_calling_model(self) -> None:
+        """A model runs on with a cache that does not fit it, and is then silently wrong."""
+        models, pairs = _callers()
+        if any(self is pair.cross_attention_cache for pair in pairs):
+            # The config's windows are the decoder's own. It sees all of the encoder's tokens.
+            self.layers = [
+                PagedLayer(self._bits) if type(x) is WindowLayer and not x.is_initialized else x
+                for x in self.layers
+            ]
+        elif models:
+            is_one_side = any(self is pair.self_attention_cache for pair in pairs)
+            if not is_one_side and any(getattr(x.config, "is_encoder_decoder", 0) for x in models):
+                raise ValueError(_NEEDS_BOTH_SIDES)
+            if self.layer_class_to_replicate is not None:
+                self._unmasked_window = _check_for_full_attention(models[0])
+        self._fits_its_model = bool(models)
 
 
-def _has_only_attention(config: PreTrainedConfig) -> bool:
+def _callers() -> tuple[list[PreTrainedModel], list[EncoderDecoderCache]]:
+    """The running models, innermost first, and their caches. None shows itself to a cache."""
+    held: list[Any] = []
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if "self" in frame.f_code.co_varnames[:1]:
+            own = frame.f_locals
+            held += own.values() if isinstance(own.get("self"), torch.nn.Module) else []
+    models = [x for x in held if isinstance(x, PreTrainedModel)]
+    return models, [x for x in held if isinstance(x, EncoderDecoderCache)]
+
+
+def _check_for_full_attention(model: PreTrainedModel) -> int | None:
+    """Refuses layers that hold other state. Returns a window that the model's masks leave out."""
     try:
-        kinds = [type(layer) for layer in DynamicCache(config=config).layers]
+        layers = DynamicCache(config=model.config).layers
     except (AttributeError, KeyError):
-        return True  # transformers itself gives this model a cache without a config.
+        return None  # transformers itself gives this model a cache without a config.
+    kinds, plain = list(map(type, layers)), {DynamicLayer, DynamicSlidingWindowLayer}
     # The first layer's length stands for that of all, so it must hold tokens.
-    plain = (DynamicLayer, DynamicSlidingWindowLayer)
-    return set(kinds[:1]) <= {*plain} and set(kinds) <= {*plain, DummyLayer}
+    if not (set(kinds[:1]) <= plain and set(kinds) <= plain | {DummyLayer}):
+        raise ValueError(_NEEDS_CONFIG)
+    masks = _MASK_MAKERS & vars(sys.modules.get(type(model).__module__, sys)).keys()
+    windows = [x.sliding_window for x in layers if isinstance(x, DynamicSlidingWindowLayer)]
+    return min(windows) if windows and masks == {"create_causal_mask"} else None
 
 
 def _needing_config(method: Callable[..., Any]) -> Callable[..., Any]:
