@@ -7,7 +7,9 @@ set(attn8_root ${CMAKE_CURRENT_LIST_DIR})
 # With MODELLED, the x86 sets get no flags, because their instructions are software.
 function(attn8_add_sources target)
   foreach(name core/direct core/flash core/head core/linear core/pages core/problem
-      core/schedule core/statistics core/threads core/visibility isa/registry isa/scalar)
+      core/schedule core/statistics core/threads core/visibility tolerance/arranged
+      tolerance/forecast tolerance/groups tolerance/prefixes tolerance/sample tolerance/selection
+      tolerance/sorting tolerance/tolerance isa/registry isa/scalar)
     target_sources(${target} PRIVATE ${attn8_root}/${name}.cpp)
   endforeach()
 

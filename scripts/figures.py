@@ -14,14 +14,14 @@ import transformers
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attn8
+import attn8.quality
 from attn8.integrations.transformers import Attn8Cache
 from attn8.measure.hub import quieten_transformers
+from attn8.measure.media import as_pixels, open_sound
 from attn8.measure.runtimes import in_onnxruntime_int8
+from attn8.measure.samples import default_text, load_photograph
 from attn8.measure.timing import alternate, speedup
 from attn8.measure.usage import peak_extra_bytes
-from attn8.quality.demo import load_photograph
-from attn8.quality.media import as_pixels, open_sound
-from attn8.quality.text import default_text
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -63,6 +63,11 @@ def engine(request, monkeypatch):
     return request.param.activate(monkeypatch)
 
 
+@engines(["auto"])
+def auto_engine(request, monkeypatch):
+    return request.param.activate(monkeypatch)
+
+
 @engines(["auto", "int8", "int16", "fp8"])
 def any_engine(request, monkeypatch):
     return request.param.activate(monkeypatch)

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import torch
 
-from attn8.backends.cpu import _native
-from attn8.backends.cpu.backend import CpuBackend
+from attn8.backends.cpu import _native, backend
 from attn8.spec.recipe import FINEST, PADDING_BIAS, RECIPES
 
 BUILDS = os.environ.get("ATTN8_TEST_FOREIGN")  # Where scripts/isa-proof.sh built the runners.
@@ -33,16 +32,17 @@ def encoded(x):
     return struct.pack("5q", DTYPES[x.dtype], *x.shape) + data.numpy().tobytes()
 
 
+def encoded_recipe(scores, values, noise_limit, *_):
+    return struct.pack("2if", SCORE_FORMATS[scores], VALUE_FORMATS[values], noise_limit)
+
+
 def encoded_precision(usual):
-    recipes = (
-        struct.pack("2if", SCORE_FORMATS[each.scores], VALUE_FORMATS[each.values], each.noise_limit)
-        for each in (usual, FINEST)
-    )
-    return b"".join(recipes) + struct.pack("qf4x", usual.fewest_outputs, PADDING_BIAS)
+    rest = struct.pack("qf4x", usual.fewest_outputs, PADDING_BIAS)
+    return encoded_recipe(*usual) + encoded_recipe(*FINEST) + rest
 
 
-def attend(isa, precision, tensors, settings, out, lse, pages=b""):
-    """Fills the output and the LSE, and returns the noise of the pages."""
+def attend(isa, precision, tensors, settings, out, lse, command="attend", more=b""):
+    """Fills the output and the LSE, and returns the figures that follow them."""
     scale, softcap, left, right, *flags = settings
     reach = (2**60 if side is None else side for side in (left, right))
     request = b"".join(
@@ -52,28 +52,47 @@ def attend(isa, precision, tensors, settings, out, lse, pages=b""):
             struct.pack("2d4q", scale, softcap or 0, *reach, *flags),
             encoded(out),
             encoded(lse),
-            pages,
+            more,
         ]
     )
-    command = [*runner(isa), "pages" if pages else "attend", isa]
-    reply = subprocess.check_output(command, input=request)
-    for x, data in ((out, reply[: out.nbytes]), (lse, reply[out.nbytes : -4])):
-        if data:
-            x.copy_(torch.frombuffer(bytearray(data), dtype=x.dtype).view(x.shape))
-    return struct.unpack("f", reply[-4:])[0]
+    reply = subprocess.check_output([*runner(isa), command, isa], input=request)
+    for x in (out, lse):
+        if x is not None and x.nbytes:
+            data, reply = bytearray(reply[: x.nbytes]), reply[x.nbytes :]
+            x.copy_(torch.frombuffer(data, dtype=x.dtype).view(x.shape))
+    return [figure for (figure,) in struct.iter_unpack("d", reply)]
+
+
+def attend_problem(isa, problem, out, lse, *more):
+    sinks = None if problem.sinks is None else problem.sinks[None, :, None, None]
+    tensors = *(x.data for x in problem.operands), problem.mask, sinks, problem.cos, problem.sin
+    names = "scale", "softcap", "left", "right", "bottom_right", "interleaved"
+    settings = [getattr(problem, name) for name in names]
+    return attend(isa, problem.precision, tensors, settings, out, lse, *more)
+
+
+class Call:
+    """Stands in for the extension's class."""
+
+    def __init__(self, isa, problem):
+        self.isa, self.problem = isa, problem
+
+    def run(self, out, lse, threads):
+        attend_problem(
+            self.isa, self.problem, torch.from_dlpack(out), lse and torch.from_dlpack(lse)
+        )
+
+    def run_within(self, out, tolerance, recipes, picture, threads):
+        more = struct.pack("dq", tolerance, len(recipes))
+        more += b"".join(encoded_recipe(*recipe) for recipe in recipes)
+        figures = attend_problem(
+            self.isa, self.problem, torch.from_dlpack(out), None, "within", more
+        )
+        heads = [(*figures[i : i + 3], int(figures[i + 3])) for i in range(0, len(figures), 4)]
+        return heads or None
 
 
 def run_on(isa, monkeypatch):
-    def run(_, problem):
-        out, lse = problem.outputs.allocate()
-        sinks = None if problem.sinks is None else problem.sinks[None, :, None, None]
-        tensors = *(x.data for x in problem.operands), problem.mask, sinks, problem.cos, problem.sin
-        names = "scale", "softcap", "left", "right", "bottom_right", "interleaved"
-        settings = [getattr(problem, name) for name in names]
-        lse_rows = lse[..., None] if problem.return_lse else None
-        attend(isa, problem.precision, tensors, settings, out, lse_rows)
-        return out, lse
-
     def page(data, bits, width, is_key):
         return struct.pack(f"{len(bits)}i", *bits) + encoded(
             torch.from_dlpack(data).view(1, 1, 1, -1)
@@ -91,9 +110,9 @@ def run_on(isa, monkeypatch):
             for x in (query, key, value, mask, sinks, None, None, out, lse)
         )
         settings = scale, softcap, left, right, bottom_right, False
-        return attend(isa, "auto", tensors, settings, out, lse, key_pages + value_pages)
+        return attend(isa, "auto", tensors, settings, out, lse, "pages", key_pages + value_pages)[0]
 
-    monkeypatch.setattr(CpuBackend, "run", run)
+    monkeypatch.setattr(backend, "_call", lambda problem: Call(isa, problem))
     for name, stand_in in {"Page": page, "PageTable": table, "attend_pages": attend_pages}.items():
         monkeypatch.setattr(_native, name, stand_in)
 

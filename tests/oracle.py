@@ -14,6 +14,19 @@ def inputs(queries=96, keys=160, width=64, heads=2, key_heads=None, batch=1, val
     )
 
 
+def clustered(queries=1100, keys=1100, width=32, heads=2, key_heads=None, batch=1):
+    """Like real activations, and unlike Gaussians, most keys matter little to any one query."""
+    q, k, v = inputs(queries, keys, width, heads, key_heads, batch)
+    centres, values = torch.nn.functional.normalize(torch.randn(2, 12, width), dim=-1)
+    of_query, of_key = torch.randint(12, (queries,)), torch.randint(12, (keys,))
+    length = (7 * width**0.5) ** 0.5
+    return (
+        0.35 * q + length * centres[of_query],
+        0.35 * k + length * centres[of_key],
+        v + width**0.5 * values[of_key],
+    )
+
+
 def rotated(x, rope, first=0):
     width = rope.cos.shape[-1]
     cos, sin = (

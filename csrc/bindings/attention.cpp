@@ -7,6 +7,7 @@
 #include "core/direct.h"
 #include "core/schedule.h"
 #include "isa/registry.h"
+#include "tolerance/tolerance.h"
 
 namespace attn8 {
 namespace {
@@ -119,6 +120,24 @@ class Call {
     attn8::run_direct(problem_, outputs, torch_threads(threads));
   }
 
+  // For each head: its error, the scores computed and visible, and the recipe that it took.
+  std::optional<std::vector<std::tuple<double, double, double, int>>> run_within(
+      const OutputTensor& out, double error, const std::vector<NamedRecipe>& recipes,
+      const std::optional<OutputTensor>& picture, int threads) const {
+    if (heads_) throw std::invalid_argument("a packed call no longer has its inputs");
+    const Outputs outputs{array_of(out), {}};
+    check(problem_, outputs);
+    Tolerance tolerance{error, {}, array_of(picture)};
+    for (const NamedRecipe& recipe : recipes) tolerance.recipes.push_back(recipe_of(recipe));
+    const nb::gil_scoped_release unlocked;
+    const auto outcomes = attn8::run_within(problem_, outputs, tolerance, torch_threads(threads));
+    if (!outcomes) return {};
+    std::vector<std::tuple<double, double, double, int>> rows;
+    for (const HeadOutcome& x : *outcomes)
+      rows.emplace_back(x.error, x.computed, x.visible, x.recipe);
+    return rows;
+  }
+
   int64_t packed_bytes() const {
     int64_t total = 0;
     for (size_t h = 0; heads_ && h < heads_->size(); ++h) total += (*heads_)[h].bytes();
@@ -158,6 +177,8 @@ void bind_attention(nb::module_& module) {
       .def("pack", &Call::pack, "threads"_a)
       .def("run", &Call::run, "out"_a, "lse"_a.none(), "threads"_a)
       .def("run_direct", &Call::run_direct, "out"_a, "lse"_a.none(), "threads"_a)
+      .def("run_within", &Call::run_within, "out"_a, "tolerance"_a, "recipes"_a, "picture"_a.none(),
+           "threads"_a)
       .def_prop_ro("packed_bytes", &Call::packed_bytes);
 }
 

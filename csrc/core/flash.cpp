@@ -10,120 +10,118 @@
 namespace attn8 {
 namespace {
 
-class StripAttention {
- public:
-  StripAttention(const Head& head, int64_t index, int slot, Scratch& scratch)
-      : head_(head),
-        problem_(head.problem()),
-        kernel_(*problem_.kernel),
-        strip_(head.strip(index)),
-        visibility_(problem_, head.sequence(), head.query_head(strip_.member)),
-        tiles_(visibility_.tiles(strip_.queries)),
-        scratch_(scratch),
-        rows_(scratch.rows[slot]) {
-    rows_.width = problem_.value_width();
-    rows_.sums = scratch.sums.data() + slot * scratch.sums_per_strip;
-    std::fill_n(rows_.level, kMaxStrip, -FLT_MAX);
-    std::fill_n(rows_.centred_mass, kMaxStrip, 0.0f);
-    std::fill_n(rows_.plain_mass, kMaxStrip, 0.0f);
-    std::fill_n(rows_.sums, scratch.sums_per_strip, 0.0f);
-  }
-
-  Range tiles() const { return tiles_; }
-
-  // Visits either the faint tiles of the range or the others.
-  void visit(Range range, bool faint) {
-    const int64_t end = std::min(range.end, tiles_.end);
-    for (int64_t tile = std::max(range.begin, tiles_.begin); tile < end; ++tile) {
-      if (!head_.present(tile)) continue;
-      const TileView view =
-          visibility_.read(strip_.queries, tile, head_.present(tile), scratch_.mask);
-      if (!view.keys) continue;
-      any_faint_ |= view.faint;
-      if (view.faint != faint) continue;
-      // After the last tile of a sweep comes the first of the next strip.
-      const int64_t rows_on = tile + 1 < end ? 0 : kernel_.strip;
-      visibility_.look_at_bias({strip_.queries.begin + rows_on, strip_.queries.end + rows_on},
-                               rows_on ? range.begin : tile + 1, scratch_.lookahead);
-      add_tile(tile, view.keys);
-    }
-  }
-
-  // Masks often hide keys with the lowest finite float. Those count only in a row with nothing
-  // else.
-  void visit_faint_tiles_if_they_count() {
-    const auto lacks_keys = [](float level) { return level < kFaint / 2; };
-    if (any_faint_ && std::any_of(rows_.level, rows_.level + strip_.queries.size(), lacks_keys)) {
-      visit(tiles_, true);
-    }
-  }
-
-  void write(const Outputs& outputs) const;
-
- private:
-  void add_tile(int64_t tile, KeyBits visible) {
-    const CodedValues values = head_.values(tile);
-    scratch_.scores.keys = round_up(std::bit_width(visible), kKeyAlign);
-    scratch_.scores.prefetches = scratch_.lookahead.next();
-    compute_scores(tile, values.sizes->log2_size);
-    const ValueKernel& kernel = head_.value_kernel();
-    const int parts = kernel.softmax(scratch_.scores, *values.sizes, rows_, scratch_.weights);
-    scratch_.weights[0].prefetches = scratch_.lookahead.next();
-    for (int part = 0; part < parts; ++part)
-      kernel.accumulate(scratch_.weights[part], values, rows_);
-  }
-
-  void compute_scores(int64_t tile, const float* log2_size) {
-    const ScoreFormat format = head_.format_for(strip_, tile);
-    const CodedBlocks &queries = head_.queries(format), &keys = head_.keys(format);
-    const bool sizes_join_late = scratch_.mask.sizes_join_late;
-    const Adjustments adjustments{
-        .mask = &scratch_.mask,
-        .log2_size = sizes_join_late ? log2_size : nullptr,
-        .softcap = problem_.softcap,
-        .query_terms = head_.query_terms(strip_),
-        .key_terms = head_.key_terms(strip_.member, tile),
-        .uncentred_queries = queries.grains[strip_.index].uncentred,
-        .uncentred_keys = keys.grains[tile].uncentred,
-    };
-    kernel_.scores[format].multiply(queries[strip_.index], keys[tile], problem_.width(),
-                                    adjustments.key_terms, sizes_join_late ? nullptr : log2_size,
-                                    scratch_.scores);
-    if (sizes_join_late || scratch_.mask.has_bias || scratch_.mask.hides ||
-        adjustments.uncentred_queries || adjustments.uncentred_keys) {
-      kernel_.adjust(adjustments, scratch_.scores);
-    }
-  }
-
-  double log_sum_of_keys(int row, float mass) const {
-    if (mass == 0) return -INFINITY;
-    if (!std::isfinite(mass)) return NAN;
-    // The soft cap has already put back what centring the keys took out.
-    const double centring = problem_.softcap != 0 ? 0 : head_.query_terms(strip_)[row] * M_LN2;
-    return rows_.level[row] + centring + std::log(mass / head_.value_kernel().top_weight);
-  }
-
-  const Head& head_;
-  const Problem& problem_;
-  const Kernel& kernel_;
-  const Strip strip_;
-  const Visibility visibility_;
-  const Range tiles_;
-  Scratch& scratch_;
-  RunningRows& rows_;
-  bool any_faint_ = false;
-};
-
 double log_add(double a, double b) {
   if (b == -INFINITY) return a;
   return std::max(a, b) + std::log1p(std::exp(-std::abs(a - b)));
 }
 
+}  // namespace
+
+StripAttention::StripAttention(const Head& head, int64_t index, int slot, Scratch& scratch)
+    : head_(head),
+      problem_(head.problem()),
+      kernel_(*problem_.kernel),
+      strip_(head.strip(index)),
+      visibility_(problem_, head.sequence(), head.query_head(strip_.member)),
+      tiles_(visibility_.tiles(strip_.queries)),
+      scratch_(scratch),
+      rows_(scratch.rows[slot]) {
+  rows_.width = problem_.value_width();
+  rows_.sums = scratch.sums.data() + slot * scratch.sums_per_strip;
+  std::fill_n(rows_.level, kMaxStrip, -FLT_MAX);
+  std::fill_n(rows_.centred_mass, kMaxStrip, 0.0f);
+  std::fill_n(rows_.plain_mass, kMaxStrip, 0.0f);
+  std::fill_n(rows_.sums, scratch.sums_per_strip, 0.0f);
+}
+
+void StripAttention::visit(Range range, bool faint) {
+  const int64_t end = std::min(range.end, tiles_.end);
+  for (int64_t tile = std::max(range.begin, tiles_.begin); tile < end; ++tile) {
+    if (!head_.present(tile)) continue;
+    const TileView view =
+        visibility_.read(strip_.queries, tile, head_.present(tile), scratch_.mask);
+    if (!view.keys) continue;
+    any_faint_ |= view.faint;
+    if (view.faint != faint) continue;
+    // After the last tile of a sweep comes the first of the next strip.
+    const int64_t rows_on = tile + 1 < end ? 0 : kernel_.strip;
+    visibility_.look_at_bias({strip_.queries.begin + rows_on, strip_.queries.end + rows_on},
+                             rows_on ? range.begin : tile + 1, scratch_.lookahead);
+    add_tile(tile, view.keys);
+  }
+}
+
+void StripAttention::visit_faint_tiles_if_they_count() {
+  const auto lacks_keys = [](float level) { return level < kFaint / 2; };
+  if (any_faint_ && std::any_of(rows_.level, rows_.level + strip_.queries.size(), lacks_keys)) {
+    visit(tiles_, true);
+  }
+}
+
+void StripAttention::add_tile(int64_t tile, KeyBits visible) {
+  score(tile, visible, head_.values(tile).sizes->log2_size, scratch_.scores);
+  add_scores(tile, scratch_.scores);
+}
+
+void StripAttention::add_scores(int64_t tile, Scores& scores) {
+  CodedValues values = head_.values(tile);
+  const ValueKernel& kernel = head_.value_kernel();
+  const int parts = kernel.softmax(scores, *values.sizes, rows_, scratch_.weights);
+  scratch_.weights[0].prefetches = scratch_.lookahead.next();
+  values.words += scores.first * kernel.words_per_tile / kTile * round_up(rows_.width, kRowAlign);
+  for (int part = 0; part < parts; ++part) kernel.accumulate(scratch_.weights[part], values, rows_);
+}
+
+void StripAttention::score(int64_t tile, KeyBits visible, const float* log2_size, Scores& scores,
+                           float noise) {
+  const TileMask& mask = scratch_.mask;
+  const bool is_masked = mask.sizes_join_late || mask.has_bias || mask.hides;
+  const int first = is_masked ? 0 : std::countr_zero(visible) & -kernel_.first_key_step;
+  scores.first = first;
+  scores.keys = round_up(std::bit_width(visible), kKeyAlign) - first;
+  scores.prefetches = scratch_.lookahead.next();
+
+  const ScoreFormat format = head_.format_for(strip_, tile, noise);
+  const CodedBlocks &queries = head_.queries(format), &keys = head_.keys(format);
+  const Adjustments adjustments{
+      .mask = &mask,
+      .log2_size = mask.sizes_join_late ? log2_size : nullptr,
+      .softcap = problem_.softcap,
+      .query_terms = head_.query_terms(strip_),
+      .key_terms = head_.key_terms(strip_.member, tile) + first,
+      .uncentred_queries = queries.grains[strip_.index].uncentred,
+      .uncentred_keys = keys.grains[tile].uncentred >> first,
+  };
+  kernel_.scores[format].multiply(queries[strip_.index], keys[tile].moved(first), problem_.width(),
+                                  adjustments.key_terms,
+                                  mask.sizes_join_late ? nullptr : log2_size + first, scores);
+  if (is_masked || adjustments.uncentred_queries || adjustments.uncentred_keys) {
+    kernel_.adjust(adjustments, scores);
+  }
+}
+
+float StripAttention::log2_mass(int row) const {
+  const float mass = rows_.centred_mass[row] + rows_.plain_mass[row];
+  if (mass == 0) return -INFINITY;
+  return rows_.level[row] * kLog2E + std::log2(mass / head_.value_kernel().top_weight);
+}
+
+double StripAttention::log_sum_of_keys(int row, float mass) const {
+  if (mass == 0) return -INFINITY;
+  if (!std::isfinite(mass)) return NAN;
+  // The soft cap has already put back what centring the keys took out.
+  const double centring = problem_.softcap != 0 ? 0 : query_term(row) * M_LN2;
+  return rows_.level[row] + centring + std::log(mass / head_.value_kernel().top_weight);
+}
+
 void StripAttention::write(const Outputs& outputs) const {
   const int64_t batch = head_.sequence().index, query_head = head_.query_head(strip_.member);
   const int64_t first = head_.sequence().first_query + strip_.queries.begin;
-  const Matrix lse = outputs.lse.matrix(batch, query_head, first);
-  const Matrix sink = problem_.sinks.matrix(0, query_head);
+  write(outputs.out.matrix(batch, query_head, first), outputs.lse.matrix(batch, query_head, first));
+}
+
+void StripAttention::write(const Matrix& out, const Matrix& lse) const {
+  const Matrix sink = problem_.sinks.matrix(0, head_.query_head(strip_.member));
   const int count = static_cast<int>(strip_.queries.size());
 
   float mass[kMaxStrip], sum_factor[kMaxStrip], centre_factor[kMaxStrip];
@@ -144,12 +142,9 @@ void StripAttention::write(const Outputs& outputs) const {
   }
   const ValueScaling& scaling = head_.value_scaling();
   kernel_.write_output(rows_,
-                       {outputs.out.matrix(batch, query_head, first), count, scaling.unit(),
-                        scaling.centre(), sum_factor, centre_factor},
+                       {out, count, scaling.unit(), scaling.centre(), sum_factor, centre_factor},
                        scratch_.work.data());
 }
-
-}  // namespace
 
 void attend(const Head& head, Range strips, const Outputs& outputs, Scratch& scratch) {
   std::vector<StripAttention> active;

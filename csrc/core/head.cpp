@@ -152,10 +152,11 @@ void Head::pack_tile(int64_t tile, Scratch& scratch) {
 }
 
 // Rounding to a step adds a variance of step^2 / 12 to each term of the dot product.
-bool Head::too_noisy(const Grain& queries, const Grain& keys) const {
+bool Head::too_noisy(const Grain& queries, const Grain& keys, float noise) const {
+  const double limit = std::max(noise, noise_limit_);
   const double query_step = queries.step, key_step = keys.step;
   return query_step * query_step * keys.squared_norm + key_step * key_step * queries.squared_norm >
-         12.0 * noise_limit_ * noise_limit_;
+         12 * limit * limit;
 }
 
 bool Head::refine() {
@@ -175,10 +176,10 @@ bool Head::refine() {
   return true;
 }
 
-ScoreFormat Head::format_for(const Strip& strip, int64_t tile) const {
+ScoreFormat Head::format_for(const Strip& strip, int64_t tile, float noise) const {
   int format = coarsest_;
   while (format < finest_ &&
-         too_noisy(queries_[format].grains[strip.index], keys_[format].grains[tile])) {
+         too_noisy(queries_[format].grains[strip.index], keys_[format].grains[tile], noise)) {
     ++format;
   }
   return static_cast<ScoreFormat>(format);
@@ -220,7 +221,7 @@ float* Head::key_terms(int64_t member, int64_t tile) const {
 }
 
 int64_t Head::value_tile_words() const {
-  return (1 + kTile / value_kernel().terms_per_word) * round_up(problem_->value_width(), kRowAlign);
+  return (1 + value_kernel().words_per_tile) * round_up(problem_->value_width(), kRowAlign);
 }
 
 CodedValues Head::values(int64_t tile) const {

@@ -58,7 +58,8 @@ class Head {
   Strip strip(int64_t index) const;
   KeyBits present(int64_t tile) const { return present_[tile]; }
 
-  ScoreFormat format_for(const Strip&, int64_t tile) const;
+  // The noise is in units of log2. Zero, or less than the recipe's, stands for the recipe's.
+  ScoreFormat format_for(const Strip&, int64_t tile, float noise = 0) const;
   const CodedBlocks& queries(ScoreFormat format) const { return queries_[format]; }
   const CodedBlocks& keys(ScoreFormat format) const { return keys_[format]; }
   float* query_terms(const Strip&) const;
@@ -75,7 +76,7 @@ class Head {
   std::vector<KeyBits> seen_keys(float floor) const;
   void take_statistics(Scratch&);
   void open_format(ScoreFormat);
-  bool too_noisy(const Grain& queries, const Grain& keys) const;
+  bool too_noisy(const Grain& queries, const Grain& keys, float noise = 0) const;
   bool rounds_to_fp8(const Operand&) const;
   int64_t value_tile_words() const;
   void pack_strip(const Strip&, Scratch&);

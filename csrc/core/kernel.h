@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/tiles.h"
+#include "tolerance/kernel.h"
 
 namespace attn8 {
 
@@ -26,7 +27,8 @@ struct ScoreKernel {
 
 struct ValueKernel {
   int terms_per_word;
-  float top_weight;  // The running sums are scaled by this.
+  int words_per_tile;  // Of each channel.
+  float top_weight;    // The running sums are scaled by this.
   void (*pack)(const Tokens&, const CodedValues&, float* work);
   // Returns how many of the two parts, which add up to the weights, it has filled.
   int (*softmax)(Scores&, const ValueSizes&, RunningRows&, Weights* parts);
@@ -35,7 +37,8 @@ struct ValueKernel {
 
 struct Kernel {
   int strip;
-  int slice;  // The most channels that one 8-bit accumulation covers.
+  int slice;           // The most channels that one 8-bit accumulation covers.
+  int first_key_step;  // kGroup, or kTile for products that take a tile only from its start.
   ScoreKernel scores[kScoreFormats];
   ValueKernel values[kValueFormats];
 
@@ -59,6 +62,8 @@ struct Kernel {
   float (*attend_direct)(const DirectTile&, DirectRow* rows, int count, float* work);
 
   void (*multiply_linear)(const LinearBlock&);
+
+  SparseKernel sparse;
 };
 
 }  // namespace attn8

@@ -188,6 +188,10 @@ void run(const Problem& problem, const Outputs& outputs, Threads threads) {
   run_each_alone(problem, small, outputs, team);
 }
 
+void pack(const Problem& problem, HeadId id, Head& head, Team& team) {
+  pack_together(problem, {&id, 1}, {&head, 1}, team);
+}
+
 std::vector<Head> pack(const Problem& problem, Threads threads) {
   Team team(problem, threads);
   const std::vector<HeadId> ids = list_heads(problem);

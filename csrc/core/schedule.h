@@ -13,4 +13,6 @@ void run(const Problem&, const Outputs&, Threads);
 std::vector<Head> pack(const Problem&, Threads);
 void run(const Problem&, const std::vector<Head>&, const Outputs&, Threads);
 
+void pack(const Problem&, HeadId, Head&, Team&);
+
 }  // namespace attn8

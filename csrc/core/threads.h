@@ -15,6 +15,7 @@ using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
 struct Threads {
   ParallelFor parallel_for = nullptr;  // Null for the calling thread alone.
   int count = 1;
+  class Post* post = nullptr;  // Within run_tasks: where this thread offers jobs to idle ones.
 
   int members() const { return parallel_for ? std::max(1, count) : 1; }
 };
@@ -24,5 +25,9 @@ using Job = std::function<void(int64_t index, int member)>;
 // Starts jobs 0 to count - 1 in order, each on whichever member is free. Rethrows the first
 // exception.
 void run_jobs(Threads, int64_t count, const Job&);
+
+// The same for a few long tasks, each of which runs jobs of its own on the threads that it is
+// given. A task stays on one member, whose cache holds its data, until others run out of tasks.
+void run_tasks(Threads, int64_t count, const std::function<void(int64_t index, Threads)>&);
 
 }  // namespace attn8

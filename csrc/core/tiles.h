@@ -11,7 +11,8 @@
 
 namespace attn8 {
 
-constexpr int kTile = 64;  // One bit per key fits a KeyBits.
+constexpr int kTile = 64;   // One bit per key fits a KeyBits.
+constexpr int kGroup = 16;  // The products can start at any multiple of this many keys.
 constexpr int kMaxStrip = 32;
 constexpr int kMaxWidth = 512;
 constexpr int kRowAlign = 16;  // Rows of floats are padded to the widest vector.
@@ -121,7 +122,8 @@ struct alignas(64) Scores {
   float top[kMaxStrip];
   float level[kMaxStrip];
   float lift[kMaxStrip];
-  int keys;  // A multiple of kKeyAlign.
+  int first = 0;  // The key of the tile that the values start with.
+  int keys;       // A multiple of kKeyAlign.
   const Prefetches* prefetches = nullptr;
 };
 

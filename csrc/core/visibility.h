@@ -36,6 +36,9 @@ class Visibility {
   // Has a part of a dense bias fetched. The part may lie beyond the mask.
   void look_at_bias(Range queries, int64_t tile, Lookahead&) const;
 
+  // For up to a strip, what each query sees of a tile with a bias above the floor.
+  void read_rows(Range queries, int64_t tile, float floor, bool use_mask, KeyBits* rows) const;
+
   // Sets what one query sees of a tile, and its bias.
   void read_one(int64_t query, int64_t tile, DirectRow&) const;
 
@@ -43,7 +46,6 @@ class Visibility {
   KeyBits band(int64_t first_query, int64_t last_query, int64_t tile) const;
   Matrix mask_at(int64_t query, int64_t tile) const;
   int keys_in(int64_t tile) const;
-  void read_rows(Range queries, int64_t tile, float floor, bool use_mask, KeyBits* rows) const;
 
   const Kernel& kernel_;
   Matrix mask_;

@@ -4,6 +4,7 @@
 #include "core/kernel.h"
 #include "kernels/adjust.h"
 #include "kernels/direct.h"
+#include "kernels/groups.h"
 #include "kernels/linear.h"
 #include "kernels/masks.h"
 #include "kernels/moments.h"
@@ -24,7 +25,8 @@ constexpr ScoreKernel score_kernel() {
 
 template <class C>
 constexpr ValueKernel value_kernel() {
-  return {C::kTermsPerWord, C::kMaxWeightCode, pack_values<C>, softmax<C>, accumulate<C>};
+  return {C::kTermsPerWord, kTile / C::kTermsPerWord, C::kMaxWeightCode, pack_values<C>, softmax<C>,
+          accumulate<C>};
 }
 
 template <class Narrow, class Wide>
@@ -32,6 +34,7 @@ constexpr Kernel assemble() {
   return {
       .strip = kStrip,
       .slice = Narrow::kRunTerms,
+      .first_key_step = Narrow::kMatrixUnit ? kTile : kGroup,
       .scores = {score_kernel<Narrow>(), score_kernel<Wide>(), score_kernel<Float32>()},
       .values = {value_kernel<Narrow>(), value_kernel<Wide>(), value_kernel<Fp8<Wide>>()},
       .claim_registers = Narrow::claim_registers,
@@ -44,6 +47,7 @@ constexpr Kernel assemble() {
       .write_output = write_output,
       .attend_direct = attend_direct,
       .multiply_linear = multiply_linear<Narrow>,
+      .sparse = kSparseKernel,
   };
 }
 

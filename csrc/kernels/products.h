@@ -87,7 +87,7 @@ template <class C>
 void multiply_scores(const CodedTokens& queries, const CodedTokens& keys, int width,
                      const float* key_terms, const float* log2_size, Scores& scores) {
   alignas(64) float bias[kTile];
-  for (int j = 0; j < kTile; j += kLanes) {
+  for (int j = 0; j < kTile - scores.first; j += kLanes) {
     store(bias + j, load(key_terms + j) + (log2_size ? load(log2_size + j) : Floats{}));
   }
   const Floats query_steps[] = {load(queries.steps), load(queries.steps + kLanes)};

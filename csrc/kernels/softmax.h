@@ -82,6 +82,8 @@ inline LaneCoding softmax_lanes(int lane, Scores& scores, const ValueSizes& size
   constexpr int kTerms = C::kTermsPerWord;
   const int keys = scores.keys;
   float* const values = scores.values + lane;
+  const float* const centred_masses = sizes.centred_mass + scores.first;
+  const float* const plain_masses = sizes.plain_mass + scores.first;
   const Floats top = max(splat(kLowest), load(scores.top + lane));
 
   // With few registers, a second chain of sums would push the constants out.
@@ -90,8 +92,8 @@ inline LaneCoding softmax_lanes(int lane, Scores& scores, const ValueSizes& size
   Floats centred[kChains] = {}, unrounded[kChains] = {}, plain = {};
   const auto weigh = [&](int j, int t) __attribute__((always_inline)) {
     const Floats weight = weight_of<C>(values + (j + t) * kStrip, top);
-    centred[t % kChains] += weight * sizes.centred_mass[j + t];
-    if constexpr (kAnyPlain) plain += weight * sizes.plain_mass[j + t];
+    centred[t % kChains] += weight * centred_masses[j + t];
+    if constexpr (kAnyPlain) plain += weight * plain_masses[j + t];
     if constexpr (kTerms == 4) unrounded[t % kChains] += weight;
     return weight_as_multiplied<C>(weight);
   };

@@ -22,6 +22,25 @@ QUICK = {"processes": 1, "seconds": 0.01}
 SMALL = {"shape": "1,4,64,80,16", "backend": "cpu"}
 
 
+@pytest.mark.pretrained
+def test_a_tolerance_on_a_models_own_activations(tmp_path, capsys):
+    command = ["bench", "kernel", "--activations", "facebook/dinov2-small", "--length", 560]
+    command += ["--layer", 1, "--test", "auto", "--tolerance", 0.03, "--processes", 1]
+    assert attn8_command(*command, "--seconds", 0.01, "--out", tmp_path / "out.json") == 0
+    (entry,) = json.loads((tmp_path / "out.json").read_text())["entries"]
+    facts = entry["cells"][-1]["facts"]
+    assert entry["case"]["shape"] == "1,6,1601,1601,64"
+    assert (facts["density"] < 0.8, facts["error"] < 0.04) == (True, True)
+    assert "computed %" in capsys.readouterr().out
+
+
+@pytest.mark.pretrained
+@torch.no_grad()
+def test_a_model_gets_real_input_for_a_tolerance():
+    case = ModelCase(name="facebook/dinov2-small", length=504, real_input=True, warmup=0)
+    assert ModelBench(case, "tolerance=0.03", CPU).facts()["coverage"]["density"] < 0.7
+
+
 def interpreter(folder, name, script):
     (folder / name).write_text(f"#!/bin/sh\n{script}\n")
     (folder / name).chmod(0o755)

@@ -11,7 +11,7 @@ import torch
 
 import attn8
 from models import needs_tuned_kernel
-from oracle import attention64, head_error, inputs
+from oracle import attention64, clustered, head_error, inputs
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -30,13 +30,19 @@ def precision():
 
 
 @pytest.fixture
-def optimized_attention(precision):
+def optional():
+    return {}
+
+
+@pytest.fixture
+def optimized_attention(precision, optional):
     exported = runpy.run_path(str(REPOSITORY / "__init__.py"))
     ((name, node),) = exported["NODE_CLASS_MAPPINGS"].items()
     assert exported["NODE_DISPLAY_NAME_MAPPINGS"][name] == "attn8 attention"
     assert "int16" in node.INPUT_TYPES()["required"]["precision"][0]
     model = Patcher()
-    (patched,) = getattr(node(), node.FUNCTION)(model=model, precision=precision)
+    (patched,) = getattr(node(), node.FUNCTION)(model=model, precision=precision, **optional)
+    assert set(optional) <= set(node.INPUT_TYPES()["optional"])
     assert model.model_options == Patcher().model_options
     options = patched.model_options["transformer_options"]
 
@@ -69,6 +75,14 @@ def test_the_chosen_precision_runs(optimized_attention, precision):
     q[:, 0] *= 16  # Here auto differs from int8.
     out = optimized_attention(q, k, v, 2, skip_reshape=True, skip_output_reshape=True)
     assert torch.equal(out, attn8.attention(q, k, v, precision=precision, backend="cpu"))
+
+
+@needs_tuned_kernel
+@pytest.mark.parametrize("optional", [{"tolerance": 0.0}, {"tolerance": 0.03}])
+def test_a_tolerance_of_zero_stands_for_none(optimized_attention, optional):
+    with attn8.record() as calls:
+        optimized_attention(*clustered(heads=4), 4, skip_reshape=True)
+    assert (calls[0].density < 0.5) == bool(optional["tolerance"])
 
 
 @pytest.mark.parametrize(

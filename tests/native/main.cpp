@@ -4,6 +4,7 @@
 //   runner products NAME  checks the integer products
 //   runner attend NAME    reads a problem from stdin, and writes its output and LSE to stdout
 //   runner pages NAME     the same on a cache's pages; the noise follows
+//   runner within NAME    the same within a tolerance; each head's outcome follows
 //   runner linear NAME    the same for a linear layer; the tokens to widen follow the output
 #include <cstdio>
 #include <cstdlib>
@@ -15,6 +16,7 @@
 #include "guarded.h"
 #include "isa/registry.h"
 #include "products.h"
+#include "tolerance/tolerance.h"
 
 namespace attn8 {
 namespace {
@@ -65,7 +67,7 @@ PageTable read_pages(const Array& open, bool is_key) {
   return table;
 }
 
-void attend_from_stdin(const std::string& name, bool paged) {
+void attend_from_stdin(const std::string& command, const std::string& name) {
   Problem problem;
   problem.kernel = &find_kernel(name);
   problem.precision = read<Precision>();
@@ -81,18 +83,28 @@ void attend_from_stdin(const std::string& name, bool paged) {
   problem.interleaved = read<int64_t>();
   const Outputs outputs{read_array(), read_array()};
   PageTable key_pages, value_pages;
-  if (paged) {
+  if (command == "pages") {
     problem.key.pages = &(key_pages = read_pages(problem.key.values, true));
     problem.value.pages = &(value_pages = read_pages(problem.value.values, false));
   }
   problem.sequences = split_sequences(problem, {}, {});
   check(problem);
   check(problem, outputs);
-  const float noise = paged ? run_direct(problem, outputs, {}) : 0;
-  if (!paged) run(problem, outputs, {});
+  std::vector<double> figures;
+  if (command == "pages") {
+    figures = {run_direct(problem, outputs, {})};
+  } else if (command == "within") {
+    Tolerance tolerance{read<double>(), std::vector<Recipe>(read<int64_t>()), {}};
+    std::ranges::generate(tolerance.recipes, read<Recipe>);
+    const auto outcomes = run_within(problem, outputs, tolerance, {});
+    for (const HeadOutcome& x : outcomes.value_or(std::vector<HeadOutcome>{}))
+      figures.insert(figures.end(), {x.error, x.computed, x.visible, 1.0 * x.recipe});
+  } else {
+    run(problem, outputs, {});
+  }
   for (const Array& array : {outputs.out, outputs.lse})
     std::fwrite(array.data, 1, bytes_of(array), stdout);
-  std::fwrite(&noise, sizeof noise, 1, stdout);
+  std::fwrite(figures.data(), sizeof(double), figures.size(), stdout);
 }
 
 void linear_from_stdin(const std::string& name) {
@@ -119,6 +131,6 @@ int main(int count, char** arguments) {
   if (command == "linear") {
     attn8::linear_from_stdin(arguments[2]);
   } else {
-    attn8::attend_from_stdin(arguments[2], command == "pages");
+    attn8::attend_from_stdin(command, arguments[2]);
   }
 }

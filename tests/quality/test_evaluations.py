@@ -186,6 +186,30 @@ def test_layers_saves_a_plan_that_fits(tmp_path):
     )
 
 
+@pytest.mark.pretrained
+def test_layers_draws_what_a_tolerance_computed(tmp_path):
+    command = ["eval", "layers", "--length", 560, "--test", "auto", "--tolerance", 0.05]
+    assert attn8_command(*command, "--out", tmp_path, "--fail-if", "worst_error_percent>5") == 0
+    for entry in results(tmp_path)["entries"]:
+        figures = entry["arms"]["tolerance=0.05"]
+        drawn = np.unpackbits(np.frombuffer(bytes.fromhex("".join(figures["blocks"])), np.uint8))
+        assert drawn.mean() == pytest.approx(figures["density"], abs=0.04)
+    assert (tmp_path / "report.html").read_text().count("data:image/png") == 13
+
+
+@pytest.mark.pretrained
+def test_vision_takes_a_tolerance(tmp_path, capsys):
+    Image.effect_mandelbrot((500, 500), (-2, -1, 1, 1), 50).save(tmp_path / "set.png")
+    command = ["eval", "vision", tmp_path / "set.png", "--size", 504, "--warmup-iters", 0]
+    assert attn8_command(*command, "--tolerance", 0.03, "--out", tmp_path / "out") == 0
+    assert (
+        results(tmp_path / "out")["entries"][0]["arms"]["tolerance=0.03"]["coverage"]["density"]
+        < 0.8
+    )
+    assert "of their scores computed" in capsys.readouterr().out
+    assert attn8_command(*command, "--test", "tolerance=3%", "--out", tmp_path / "out") == 2
+
+
 @pytest.mark.parametrize(
     "command", [["eval", "text", "--model"], ["eval", "images", "--model"], ["bench", "model"]]
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 
@@ -45,6 +45,23 @@ class Backend(Protocol):
 
     def pack(self, problem: Problem) -> Packed:
         """The first half of `run`. The second gives the same bits."""
+
+
+class Measured(NamedTuple):
+    """A call that has measured its own error."""
+
+    result: Tensors
+    precision: str  # The widest that a head took.
+    density: float  # The share of the visible scores that were computed.
+    error: float  # The worst head's.
+
+
+@runtime_checkable
+class SkipsWork(Protocol):
+    def run_within(
+        self, problem: Problem, tolerance: float, precisions: list[str]
+    ) -> Measured | None:
+        """Each head as sparse and as coarse as it can be. None for a call that must run dense."""
 
 
 def unsupported_by_kernels(problem: Problem, largest_head: int) -> str | None:

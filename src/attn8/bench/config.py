@@ -40,6 +40,15 @@ class _Case(BaseModel, extra="forbid", frozen=True):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     backend: Literal["cpu", "triton", "reference"] | None = None
 
+    def for_worker(self) -> dict[str, Any]:
+        """Without unused keys that the first release lacks, since an arm may run that."""
+        unused = {
+            x
+            for x in ("activations", "layer", "length", "real_input")
+            if getattr(self, x, 0) is None
+        }
+        return self.model_dump(exclude=unused)
+
     def _other_settings(self, *named: str) -> list[str]:
         changed = self.model_dump(exclude_defaults=True, exclude=set(named))
         return [name if x is True else f"{name}={x}" for name, x in changed.items()]
@@ -53,6 +62,10 @@ class KernelCase(_Case, frozen=True):
     mask: Literal["none", "padding", "dense", "additive"] = "none"
     prepared: bool = False
     fp8_inputs: bool = False
+    # In place of Gaussians: Q, K and V of that layer of this model, which must have the shape.
+    activations: str | None = None
+    layer: Annotated[int, Field(ge=0)] | None = None
+    length: Count | None = None  # Tokens, or pixels a side.
 
     @pydantic.field_validator("shape")
     @classmethod
@@ -84,6 +97,10 @@ class KernelCase(_Case, frozen=True):
     def why_invalid(self) -> str | None:
         if self.sizes[1] % (self.kv_heads or 1):
             return f"{self.kv_heads} key heads do not divide {self.sizes[1]} heads"
+        if self.activations is None and (self.layer, self.length) != (None, None):
+            return "layer and length choose activations; name a model for those"
+        if self.activations is not None and self.mask != "none":
+            return "activations take no mask"
         if self.causal and self.mask != "none":
             return "not every arm takes a mask and causality together"
         return None
@@ -96,6 +113,7 @@ class ModelCase(_Case, frozen=True):
     generate: Annotated[int, Field(ge=0, le=2**16)] = 0
     compile: Literal["none", "default", "reduce-overhead", "max-autotune"] = "none"
     hub_kernels: bool = False
+    real_input: bool | None = None  # A photograph or prose, in place of noise.
     warmup: Annotated[int, Field(ge=0, le=1000)] = 1
     iterations: Annotated[int, Field(ge=1, le=10000)] = 3
 
@@ -176,7 +194,7 @@ def parse(kind: type[Settings], settings: dict[str, Any]) -> Settings:
 def checked_config(settings: dict[str, Any]) -> Config:
     config = parse(Config, settings)
     for arm in config.arms:
-        arms.check_name("arm", arm.partition("@")[0], arms.FOR_BENCHMARKS)
+        arms.check_arm(arm.partition("@")[0], arms.FOR_BENCHMARKS)
     config.cases()
     return config
 

@@ -56,6 +56,7 @@ class KernelBench:
         return {
             "kernel": calls[0].kernel if calls else None,
             "error": self._error(out),
+            "density": calls[0].density if calls and calls[0].estimated_error else None,
             "hash": output_hash(out),
             "operations": 4 * batch * heads * scores * width,
             "peak_bytes": peak_extra_bytes(next(self._calls), self._device),
@@ -89,6 +90,8 @@ def _with(inputs: Inputs, tensors: list[torch.Tensor]) -> Inputs:
 
 
 def generate(case: KernelCase, device: torch.device) -> Inputs:
+    if case.activations is not None:
+        return _from_model(case, device)
     batch, heads, queries, keys, width = case.sizes
     torch.manual_seed(0)
     options: dict[str, Any] = {"dtype": arms.DTYPES[case.dtype], "device": device}
@@ -104,13 +107,45 @@ def generate(case: KernelCase, device: torch.device) -> Inputs:
     return Inputs(query, key, value, mask, case.causal)
 
 
+def describe_activations(model: str, layer: int | None, length: int | None) -> dict[str, Any]:
+    """The settings of the case that these activations make."""
+    return _settings_of(_activations(model, layer, length))
+
+
+def _activations(name: str, layer: int | None, length: int | None) -> Inputs:
+    from attn8.measure.activations import call_of_layer
+
+    problem = call_of_layer(name, layer, length)
+    query, key, value = (x.data for x in problem.operands)
+    if {x.name for x in problem.options} - {"right"} or key.shape != value.shape:
+        raise ValueError(f"that layer of {name} has a mask or other options; choose another")
+    query = query * (problem.scale * query.shape[3] ** 0.5)  # Not every arm takes a scale.
+    return Inputs(query, key, value, None, problem.right is not None)
+
+
+def _settings_of(x: Inputs) -> dict[str, Any]:
+    shape = ",".join(map(str, (*x.query.shape[:3], *x.key.shape[2:])))
+    return {"shape": shape, "kv_heads": x.key.shape[1], "causal": x.causal}
+
+
+def _from_model(case: KernelCase, device: torch.device) -> Inputs:
+    x = _activations(case.activations or "", case.layer, case.length)
+    found = _settings_of(x)
+    if (case.shape, case.kv_heads or case.sizes[1], case.causal) != tuple(found.values()):
+        raise UnavailableError(f"those activations need the settings {found}")
+    return _with(x, [tensor.to(device, arms.DTYPES[case.dtype]) for tensor in x.tensors])
+
+
 def _bind(case: KernelCase, arm: str, x: Inputs) -> Callable[[], Any]:
     coded = [quantize(tensor) for tensor in x.tensors] if case.fp8_inputs else None
-    if arm not in arms.FOR_KERNELS:
+    options = arms.own_options(arm)
+    if "linear" in options if options else arm not in arms.FOR_KERNELS:
         raise UnavailableError("it is measured on models only")
-    if arm in arms.OWN:
+    if options is not None:
+        if case.prepared and "tolerance" in options:
+            raise UnavailableError("with a tolerance, preparing is the whole call")
         arguments: list[Any] = [*(coded or x.tensors), x.mask, 0.0, x.causal, None, x.grouped]
-        options: dict[str, Any] = {"precision": arm, "backend": case.backend}
+        options["backend"] = case.backend
         return (
             prepare(*arguments, **options).run
             if case.prepared

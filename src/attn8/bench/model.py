@@ -39,11 +39,13 @@ class _TokenClock:
 
 class ModelBench:
     def __init__(self, case: ModelCase, arm: str, device: torch.device) -> None:
-        if arm not in (*arms.FOR_MODELS, arms.ONNX_INT8):
+        if arm not in (*arms.FOR_MODELS, arms.ONNX_INT8) and arms.own_options(arm) is None:
             raise UnavailableError("it is measured on kernels only")
         self._case, self._arm, self._device = case, arm, device
         self._model = _load(case, arm).to(device).eval()
         self._inputs = _inputs(self._model, case)
+        if case.real_input:
+            self._inputs |= _real_inputs(self._model, case, self._inputs)
         self._applied = contextlib.ExitStack()
         if arm == arms.ONNX_INT8:
             if case.generate or case.compile != "none":
@@ -60,7 +62,7 @@ class ModelBench:
         # Uncompiled, since compiled code has no boundary at which to time attention.
         with torch.compiler.set_stance("force_eager"), record() as calls:
             out = self._run(_TokenClock())
-            coverage = arms.coverage(calls) if self._arm in arms.OWN else None
+            coverage = arms.coverage(calls) if arms.own_options(self._arm) else None
             with self._timing_attention() as attention:
                 total = time_call(lambda: self._run(_TokenClock()), self._device)
         if coverage and not coverage["low_precision"]:
@@ -111,6 +113,18 @@ class ModelBench:
 
         with mock.patch.object(ALL_ATTENTION_FUNCTIONS, "get_interface", timed_interface):
             yield seconds
+
+
+def _real_inputs(model: Any, case: ModelCase, noise: dict[str, Any]) -> dict[str, Any]:
+    from attn8.measure.samples import sample_inputs
+
+    name = model.main_input_name
+    length = noise[name].shape[-1]
+    try:
+        real = sample_inputs(model, case.name, None, length)[name]
+    except ValueError as error:
+        raise UnavailableError(str(error)) from None
+    return {name: real.expand_as(noise[name]).contiguous()}
 
 
 def _load(case: ModelCase, arm: str) -> Any:

@@ -60,6 +60,7 @@ def _row(entry: dict[str, Any], cell: Cell) -> dict[str, Any]:
         "error %": "not finite"
         if facts.get("error", 0) is None
         else _scaled(facts.get("error"), 100),
+        "computed %": _scaled((coverage or facts).get("density"), 100),
         "TOPS": _scaled(facts.get("operations"), 1e-12 / seconds),
         "first token ms": typical("first_token", 1e3),
         "between tokens ms": typical("between_tokens", 1e3),

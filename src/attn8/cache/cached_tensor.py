@@ -19,7 +19,15 @@ from attn8.torch_private import (
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _ALL = slice(None)
 _NEW_AXIS_AFTER_HEADS = (_ALL, _ALL, None, _ALL, _ALL)
-_STEP_OPTIONS = {"attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "precision"}
+_STEP_OPTIONS = {
+    "attn_mask",
+    "dropout_p",
+    "is_causal",
+    "scale",
+    "enable_gqa",
+    "precision",
+    "tolerance",
+}
 
 
 class CachedTensor(torch.Tensor):

@@ -134,6 +134,8 @@ class KVCache:
             raise ValueError(
                 "the cache takes no rope; rotate keys before append, and queries before attend"
             )
+        if options.get("tolerance") is not None:
+            raise ValueError("the cache takes no tolerance: its bits, not the call, set its error")
         reading = Reading(self._store, contents)
         backend, scale = options.pop("backend", None), options.pop("scale", None)
         mask, is_causal, causal_align, grouped, out_dtype = (options[x] for x in _ALWAYS_GIVEN)

@@ -25,6 +25,7 @@ from attn8.torch_private import in_forward_differentiation, is_traced, is_transf
 FLOAT_COPY = "the model's own code read the cache as floats"
 
 _IN_PLACE_PRECISIONS = ("auto", "int8", "int16")
+_AS_HELD = "as held"  # In place of a precision: record the formats of the keys.
 _FORMATS = {4: "int4", 8: "int8", 16: "int16", 32: "float32"}
 
 
@@ -80,7 +81,7 @@ class Reading:
         except (TypeError, ValueError, RuntimeError, BufferError, ZeroDivisionError):
             return None
         if caller is not None or recorders.open:
-            self._note(Decision(load_backend("cpu"), "auto"), query.shape, caller)
+            self._note(Decision(load_backend("cpu"), _AS_HELD), query.shape, caller)
         return out if query.dtype is torch.float32 else saturated(out, query.dtype).to(query.dtype)
 
     def attend(
@@ -98,7 +99,7 @@ class Reading:
             self._meet_queries()
             if self._reads_pages:
                 shape = () if self.queries is None else self.queries[0].shape
-                self._note(Decision(precision="auto", reason=FLOAT_COPY), shape, None)
+                self._note(Decision(precision=_AS_HELD, reason=FLOAT_COPY), shape, None)
         newest = None if self.newest is None else self.newest[not is_key]
         return self.contents.floats(is_key, dtype, newest)
 
@@ -135,7 +136,7 @@ class Reading:
             out, lse = replace(problem.outputs, dtype=torch.float32).allocate()
             options = _cpu_pages().options_of(problem, lse)
             self._read_in_place(query, out, problem.scale, problem.mask, **options)
-            self._note(Decision(load_backend("cpu"), "auto"), query.shape, caller)
+            self._note(Decision(load_backend("cpu"), _AS_HELD), query.shape, caller)
             return saturated(out, problem.out_dtype).to(problem.out_dtype), lse
         if not torch.compiler.is_compiling():
             self.queries = None if is_transformed() else (query, problem.scale)
@@ -146,16 +147,17 @@ class Reading:
         )
         # Rounding codes to other 8 bits would double their error.
         is_finer = problem.precision == "auto" and (self._reads_pages or caller is None)
+        is_finer = is_finer and problem.tolerance is None
         precision = "int16" if is_finer else problem.precision
         floats = replace(problem, key=key, value=value, precision=precision)
         if not is_plain:
             return solve(floats, backend, caller)
         decision = decide(floats, backend)
+        result = decision.run(floats)
         if caller is not None and decision.reason not in UNREMARKABLE:
             caller.warn(decision.reason or "")
-        result = decision.run(floats)
         if self._reads_pages and problem.precision == "auto":
-            decision.precision = "auto"
+            decision.precision = _AS_HELD
         self._note(decision, query.shape, caller, self._reads_pages)
         return result
 
@@ -191,7 +193,6 @@ class Reading:
     def _note(
         self, decision: Decision, query: Any, caller: Caller | None, reads_pages: bool = True
     ) -> None:
-        """The precision "auto" is recorded as the formats in which the keys are held."""
         backend, (keys, _, *opened, length) = decision.backend, self.contents
         if caller is not None:
             caller.count(None if backend else decision.reason or BY_CHOICE)
@@ -201,7 +202,7 @@ class Reading:
         held_as = "+".join(_FORMATS[bits] for bits in sorted(blocks)) or _FORMATS[32]
         call = Call(
             backend.name if backend else "torch",
-            held_as if decision.precision == "auto" else decision.precision,
+            held_as if decision.precision == _AS_HELD else decision.precision,
             decision.reason,
             backend.kernel(opened[0].device) if backend else None,
             tuple(query),
@@ -209,5 +210,7 @@ class Reading:
             (*opened[1].shape[:2], length, opened[1].shape[3]),
             caller.name if caller else None,
             widened=PAGE * sum(n for bits, n in blocks.items() if bits > self.store.widths.bits),
+            density=decision.density,
+            estimated_error=decision.estimated_error,
         )
         note(call)

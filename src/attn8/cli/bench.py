@@ -12,6 +12,9 @@ app = typer.Typer(help="Measure speed.", no_args_is_help=True)
 
 Baseline = Annotated[str, Option(help="An arm, such as sdpa. ARM@PYTHON runs another interpreter.")]
 Tests = Annotated[list[str] | None, Option("--test", help="An arm to compare. May be repeated.")]
+Tolerance = Annotated[
+    float | None, Option(help="Adds the arm tolerance=X: sparse, within this error in each head.")
+]
 Out = Annotated[Path | None, Option(help="The result file. An unfinished one is resumed.")]
 Fresh = Annotated[bool, Option("--fresh", help="Replace whatever is at --out.")]
 Dtype = Annotated[str, Option(help="float32, bfloat16 or float16.")]
@@ -31,8 +34,16 @@ def kernel(
             help="vit, bert, dinov2, whisper, flux, video-vae, llm-prefill, decode or block-scale."
         ),
     ] = None,
+    activations: Annotated[
+        str | None, Option(help="A model whose Q, K and V to use: Gaussians have nothing to skip.")
+    ] = None,
+    layer: Annotated[
+        int | None, Option(min=0, help="Of that model; by default its middle.")
+    ] = None,
+    length: Annotated[int | None, Option(min=2, help="Its tokens, or pixels a side.")] = None,
     baseline: Baseline = "sdpa",
     test: Tests = None,
+    tolerance: Tolerance = None,
     dtype: Dtype = "float32",
     causal: Annotated[bool, Option("--causal")] = False,
     mask: Annotated[str, Option(help="none, padding, dense or additive.")] = "none",
@@ -51,16 +62,22 @@ def kernel(
 ) -> None:
     """Time attention alone, beside its error."""
     from attn8.bench.config import checked_config
+    from attn8.bench.kernel import describe_activations
+    from attn8.measure.arms import with_tolerance
 
     shared = _given(
         dtype=dtype, causal=causal, mask=mask, kv_heads=kv_heads, threads=threads, device=device,
-        prepared=prepared, backend=backend,
+        prepared=prepared, backend=backend, activations=activations, layer=layer, length=length,
     )  # fmt: skip
     tables = [{"shape": each} for each in shape or []] + [{"preset": each} for each in preset or []]
+    if activations is not None:
+        if tables or causal or kv_heads:
+            raise ValueError("--activations sets the shape, the key heads and causality")
+        tables = [describe_activations(activations, layer, length)]
     config = checked_config(
         {
             "baseline": baseline,
-            "tests": test or ["auto", "int16"],
+            "tests": with_tolerance(test or ["auto", "int16"], tolerance),
             "processes": processes,
             "seconds": seconds,
             "timeout": timeout,
@@ -76,6 +93,7 @@ def model(
     name: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
     baseline: Baseline = "sdpa",
     test: Tests = None,
+    tolerance: Tolerance = None,
     batch: Annotated[int, Option("--batch-size", "--batch")] = 1,
     length: Annotated[
         int | None, Option("--input-length", "--length", help="Tokens, or pixels a side.")
@@ -103,17 +121,19 @@ def model(
     from transformers import AutoConfig
 
     from attn8.bench.config import checked_config
+    from attn8.measure.arms import with_tolerance
     from attn8.measure.hub import load_pretrained
 
+    tests = with_tolerance(test or ["auto"], tolerance)
     table = _given(
         name=name, batch=batch, length=length, generate=generate, dtype=dtype, compile=compile_mode,
         hub_kernels=hub_kernels, warmup=warmup, iterations=iterations, threads=threads,
-        device=device, backend=backend,
+        device=device, backend=backend, real_input=any("tolerance=" in arm for arm in tests),
     )  # fmt: skip
     config = checked_config(
         {
             "baseline": baseline,
-            "tests": test or ["auto"],
+            "tests": tests,
             "processes": processes,
             "timeout": timeout,
             "interleave": interleave,

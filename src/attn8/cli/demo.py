@@ -33,9 +33,10 @@ def demo(
     if out.is_dir() or (image is not None and out.resolve() == image.resolve()):
         raise ValueError(f"--out {out} is a folder or the input; name a new PNG file")
     try:
+        from attn8.measure.samples import load_photograph
         from attn8.quality import demo as dinov2
 
-        photograph = dinov2.load_photograph(image, size)
+        photograph = load_photograph(image, size)
         print(f"Loading {dinov2.MODEL} ...")
         model = dinov2.load_model()
     except ModuleNotFoundError as error:

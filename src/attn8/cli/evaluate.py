@@ -7,8 +7,8 @@ import typer
 from rich.progress import Progress
 from typer import Argument, Option
 
-from attn8.cli.bench import Fresh, Tests
-from attn8.measure.arms import PRECISIONS, check_name
+from attn8.cli.bench import Fresh, Tests, Tolerance
+from attn8.measure.arms import PRECISIONS, check_name, own_options, with_tolerance
 from attn8.measure.report import as_text, write_report
 from attn8.measure.results import Result
 from attn8.quality.runner import Settings, Task, evaluate
@@ -35,6 +35,7 @@ def images(
     ] = None,
     baseline: str = "sdpa",
     test: Tests = None,
+    tolerance: Tolerance = None,
     prompts: Annotated[
         str | None, Option(help="drawbench, or a .txt, .csv or .jsonl file.")
     ] = None,
@@ -67,7 +68,9 @@ def images(
         "google/ddpm-cifar10-32" if device == "cpu" else "black-forest-labs/FLUX.1-schnell"
     )
     dtype = dtype or ("float32" if device == "cpu" else "bfloat16")
-    settings = Settings(model, baseline, test or ["auto"], dtype, device, warmup, plan, for_scale)
+    settings = Settings(
+        model, baseline, _arms(test, tolerance), dtype, device, warmup, plan, for_scale
+    )
     generation = Generation(
         prompts, num_prompts, debug_prompt, steps, height, width, seed, compiled, fuse_rope
     )
@@ -85,6 +88,7 @@ def text(
     windows: Annotated[int, Option(min=1, help="Of each length, at most.")] = 2,
     baseline: str = "sdpa",
     test: Tests = None,
+    tolerance: Tolerance = None,
     plan: PlanFile = None,
     dtype: str = "float32",
     device: str = "cpu",
@@ -99,7 +103,7 @@ def text(
     """
     from attn8.quality.text import text_task
 
-    settings = Settings(model, baseline, test or ["auto"], dtype, device, warmup, plan)
+    settings = Settings(model, baseline, _arms(test, tolerance), dtype, device, warmup, plan)
     _run(
         lambda: text_task(settings, file, dataset, length or [], windows),
         settings,
@@ -118,6 +122,7 @@ def vision(
     ] = None,
     baseline: str = "sdpa",
     test: Tests = None,
+    tolerance: Tolerance = None,
     plan: PlanFile = None,
     dtype: str = "float32",
     device: str = "cpu",
@@ -129,7 +134,7 @@ def vision(
     """Top-1 agreement or embedding cosine on images."""
     from attn8.quality.vision import vision_task
 
-    settings = Settings(model, baseline, test or ["auto"], dtype, device, warmup, plan)
+    settings = Settings(model, baseline, _arms(test, tolerance), dtype, device, warmup, plan)
     _run(lambda: vision_task(settings, files or [], size), settings, out, fresh, fail_if)
 
 
@@ -139,6 +144,7 @@ def speech(
     model: Model = "openai/whisper-tiny",
     baseline: str = "sdpa",
     test: Tests = None,
+    tolerance: Tolerance = None,
     plan: PlanFile = None,
     dtype: str = "float32",
     device: str = "cpu",
@@ -150,7 +156,7 @@ def speech(
     """Whisper's word error rate against the baseline's transcript."""
     from attn8.quality.speech import speech_task
 
-    settings = Settings(model, baseline, test or ["auto"], dtype, device, warmup, plan)
+    settings = Settings(model, baseline, _arms(test, tolerance), dtype, device, warmup, plan)
     _run(lambda: speech_task(settings, files or []), settings, out, fresh, fail_if)
 
 
@@ -160,10 +166,13 @@ def layers(
     file: Annotated[Path | None, Option("--input", help="An image or a text file.")] = None,
     length: Annotated[int | None, Option(min=2, help="Tokens, or pixels a side.")] = None,
     test: Tests = None,
+    tolerance: Tolerance = None,
     save_plan: Annotated[
         Path | None, Option(help="Also calibrate, and save the plan here.")
     ] = None,
-    budget: Annotated[float, Option(min=0, help="The plan's largest relative error.")] = 0.02,
+    budget: Annotated[
+        float | None, Option(min=0, help="The plan's largest error: 0.02, or the tolerance.")
+    ] = None,
     dtype: str = "float32",
     device: str = "cpu",
     out: Out = Path("attn8-eval-layers"),
@@ -174,17 +183,23 @@ def layers(
     from attn8.quality.layers import evaluate_layers
 
     for precision in test or []:
-        check_name("precision", precision, PRECISIONS)
-    settings = Settings(model, "sdpa", test or list(PRECISIONS), dtype, device)
+        if list(own_options(precision) or ()) != ["tolerance"]:
+            check_name("precision", precision, PRECISIONS)
+    tests = with_tolerance(test or list(PRECISIONS), tolerance)
+    settings = Settings(model, "sdpa", tests, dtype, device)
     thresholds = [Threshold(each) for each in fail_if or []]
     for threshold in thresholds:
         threshold.check_metric(["error_percent", "cosine", "sqnr_db"])
     with Progress(transient=True) as progress:
         progress.add_task("Measuring layers", total=None)
         result = evaluate_layers(
-            settings, file, length, out / "results.json", fresh, save_plan, budget
+            settings, file, length, out / "results.json", fresh, save_plan, budget, tolerance
         )
     _finish(result, out, thresholds)
+
+
+def _arms(tests: list[str] | None, tolerance: float | None) -> list[str]:
+    return with_tolerance(tests or ["auto"], tolerance)
 
 
 def _run(

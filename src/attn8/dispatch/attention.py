@@ -40,6 +40,7 @@ def attention(
     return_lse: bool = False,
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
+    tolerance: float | None = None,
 ) -> Any:
     """torch's ``scaled_dot_product_attention``, name for name, in low precision.
 
@@ -55,12 +56,14 @@ def attention(
         out_dtype: By default the query's, or bfloat16 if the query is Quantized.
         backend: Runs this one or raises. With None, a call that no kernel supports or would speed
             up runs exactly; ``attn8.record()`` says which and why.
+        tolerance: The most relative L2 error of any head, rounding included, as measured on a
+            sample of its rows. Within it, keys that hardly matter are pooled.
 
     Returns:
         The output, or (output, lse).
     """
     plain = window is None and softcap is None and sinks is None and rope is None
-    plain = plain and out_dtype is None and backend is None
+    plain = plain and out_dtype is None and backend is None and tolerance is None
     if plain and return_lse is False and causal_align == "top_left" and precision in PRECISIONS:
         out = short_call(
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision
@@ -72,6 +75,7 @@ def attention(
         attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale,
         enable_gqa=enable_gqa, precision=precision, causal_align=causal_align, window=window,
         softcap=softcap, sinks=sinks, rope=rope, return_lse=return_lse, out_dtype=out_dtype,
+        tolerance=tolerance,
     )  # fmt: skip
     return shaped(solve(problem, backend), leading, return_lse)
 

@@ -13,9 +13,11 @@ import torch
 from attn8.backends.candidates import CANDIDATES, load_backend
 from attn8.backends.protocol import TOO_SMALL, Backend, Tensors
 from attn8.backends.tuning import MEASURED_SLOWER
+from attn8.dispatch.tolerance import run_within
 from attn8.numerics.exact import exact
 from attn8.spec.options import why_not_honoured
 from attn8.spec.problem import Problem
+from attn8.spec.recipe import LEAST_ERRORS
 from attn8.torch_private import in_differentiated_function, is_jit_tracing, run_while_tracing
 
 # With fewer, no number of float keys repays quantizing them.
@@ -25,6 +27,7 @@ _FEWEST_SCORES = 1 << 16
 
 TOO_FEW_QUERIES = "too few queries to repay quantizing"
 GRADIENTS = "gradients are needed (use torch.no_grad() for inference)"
+TOO_TIGHT = "no low precision meets the tolerance"
 _EMPTY = "the tensors are empty"
 # The reasons that nobody needs to be warned of. None stands for exact attention by choice.
 UNREMARKABLE = (None, TOO_FEW_QUERIES, TOO_SMALL, MEASURED_SLOWER, _EMPTY)
@@ -37,6 +40,10 @@ class Decision:
     backend: Backend | None = None
     precision: str = "exact"
     reason: str | None = None
+    is_forced: bool = False  # Whether the caller named the backend.
+    # With a tolerance, `run` sets these, and may change the first three.
+    density: float = 1.0
+    estimated_error: float | None = None
 
     def settled(self, problem: Problem) -> Problem:
         same = problem.precision == self.precision
@@ -44,7 +51,14 @@ class Decision:
 
     def run(self, problem: Problem) -> Tensors:
         if self.backend is not None and not problem.empty:
-            return self.backend.run(self.settled(problem))
+            if problem.tolerance is None:
+                return self.backend.run(self.settled(problem))
+            if measured := run_within(self.backend, self.settled(problem), problem.tolerance):
+                result, self.precision, self.density, self.estimated_error = measured
+                return result
+            if self.is_forced:
+                raise refusal(self.backend.name, TOO_TIGHT)
+            self.backend, self.precision, self.reason = None, "exact", TOO_TIGHT
         try:
             return problem.outputs.adopt(*exact(problem, may_read_values=True))
         except RuntimeError as error:
@@ -88,11 +102,12 @@ def _first_candidate(problem: Problem, requested: str | None) -> Decision:
     reason: str | None = f"no kernel runs on {problem.device.type}"
     for name in (requested,) if requested else CANDIDATES.get(problem.device.type, ()):
         backend = load_backend(name)
-        decision = Decision(backend, backend.precision_for(problem))
+        decision = Decision(backend, backend.precision_for(problem), is_forced=bool(requested))
         reason = (
             backend.unavailable(problem.device)
-            or why_not_honoured(problem.options, backend.honours)
+            or why_not_honoured(problem.options, backend.honours | {"tolerance"})
             or backend.unsupported(problem)
+            or (TOO_TIGHT if (problem.tolerance or 1) <= min(LEAST_ERRORS.values()) else None)
         )
         if reason and requested:
             raise refusal(requested, reason)

@@ -44,7 +44,7 @@ def prepare(query: Input, key: Input, value: Input, *args: Any, **kwargs: Any) -
         raise ValueError(f"prepare is for inference, but {reason}; call attn8.attention instead")
 
     decision = decide(problem, backend)
-    if decision.backend is None or problem.empty:
+    if decision.backend is None or problem.empty or problem.tolerance is not None:
         packed = packed_result(decision.run(problem))
     else:
         copies: dict[str, Any] = {

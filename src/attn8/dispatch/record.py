@@ -32,6 +32,8 @@ class Call:
     module: str | None
     kind: str = "attention"  # Or "linear".
     widened: int = 0  # Tokens that a linear layer multiplied in floats, or a cache's wider keys.
+    density: float = 1.0  # The share of the visible scores that were computed, and not pooled.
+    estimated_error: float | None = None  # With a tolerance: the worst head's, on a sample.
 
 
 class Calls(list[Call]):
@@ -44,9 +46,10 @@ class Calls(list[Call]):
             shape = ",".join(map(str, sizes)) or "-"
             backend = f"{call.backend} ({call.kernel})" if call.kernel else call.backend
             count = str(len(list(repeats)))
-            rows.append(
-                (call.module or "-", shape, backend, call.precision, count, call.fallback or "")
-            )
+            precision = call.precision
+            if call.estimated_error:
+                precision += f", {call.density:.0%} computed, error {call.estimated_error:.2%}"
+            rows.append((call.module or "-", shape, backend, precision, count, call.fallback or ""))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -85,10 +88,14 @@ def note_exact(reason: str | None, shapes: Iterable[Sequence[int]], caller: Call
 
 
 def record_exact(
-    reason: str | None, shapes: Iterable[Sequence[int]], caller: Caller | None
+    reason: str | None,
+    shapes: Iterable[Sequence[int]],
+    caller: Caller | None,
+    tolerance: float | None = None,
 ) -> None:
     query, key, value = map(tuple, shapes)
-    note(Call("torch", "exact", reason, None, query, key, value, caller.name if caller else None))
+    module, error = caller.name if caller else None, None if tolerance is None else 0.0
+    note(Call("torch", "exact", reason, None, query, key, value, module, estimated_error=error))
 
 
 def note_decision(decision: Decision, problem: Problem, caller: Caller | None) -> None:
@@ -102,4 +109,8 @@ def call_of(decision: Decision, problem: Problem, module: str | None) -> Call:
     query, key, value = (tuple(operand.data.shape) for operand in problem.operands)
     backend = decision.backend
     name, kernel = (backend.name, backend.kernel(problem.device)) if backend else ("torch", None)
-    return Call(name, decision.precision, decision.reason, kernel, query, key, value, module)
+    error = None if problem.tolerance is None else decision.estimated_error or 0.0
+    return Call(
+        name, decision.precision, decision.reason, kernel, query, key, value, module,
+        density=decision.density, estimated_error=error,
+    )  # fmt: skip

@@ -15,7 +15,7 @@ from attn8.intercept.wrap import site_of
 from attn8.linear.decide import PRECISIONS
 from attn8.linear.layers import is_transposed
 from attn8.plans.plan import Plan
-from attn8.spec.checks import check_choice, check_flag, check_method
+from attn8.spec.checks import check_choice, check_flag, check_method, checked_tolerance
 
 Model = TypeVar("Model")
 
@@ -27,6 +27,7 @@ def apply(
     backend: str | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
     skip: str | Iterable[str] = (),
+    tolerance: float | None = None,
     linear: bool = False,
     strict: bool = False,
 ) -> Model:
@@ -37,23 +38,27 @@ def apply(
     Args:
         plan: A precision for each layer, from ``calibrate``, or the path of a saved one.
         skip: Globs of module names. These modules, and those inside them, stay exact.
+        tolerance: As for ``attention``, in each layer.
         linear: Also run the linear layers in 8 bits, on the CPU. Heads and routers stay exact.
         strict: Raise RuntimeError where a warning would say that attn8 is idle.
     """
     check_method(precision, backend)
+    tolerance = checked_tolerance(tolerance, precision)
     check_flag("linear", linear)
     check_flag("strict", strict)
     modules = dict(named_modules(model))
-    precisions = {}
+    precisions, tolerances = {}, {}
     if plan is not None:
         if precision != "auto":
             raise ValueError(
                 f"a plan sets each layer's precision; leave out precision={precision!r}"
             )
+        if tolerance is not None:
+            raise ValueError("a plan sets each layer's tolerance; pass tolerance to calibrate")
         plan = plan if isinstance(plan, Plan) else Plan.load(plan)
         plan.check_fit(modules)
-        precisions = plan.precisions
-        _check_linear_layers(precisions, modules, suited_linear_layers(model))
+        precisions, tolerances = plan.precisions, plan.tolerances
+        _check_linear_layers(plan, modules, suited_linear_layers(model))
     skipped = _skipped(modules, [skip] if isinstance(skip, str) else list(skip))
 
     notices = Notices(type(model).__name__, strict)
@@ -63,7 +68,8 @@ def apply(
         if name in skipped:
             return Site("exact", backend, caller)
         if is_transposed(modules[name]) is None:
-            return Site(precisions.get(name, precision), backend, caller, linear=linear)
+            own, within = precisions.get(name, precision), tolerances.get(name, tolerance)
+            return Site(own, backend, caller, linear=linear, tolerance=within)
         return Site(
             precisions.get(name, "auto"), backend, caller, linear=linear or name in precisions
         )
@@ -90,10 +96,10 @@ def stats(model: Any) -> Stats:
     return total(site.caller for site in sites if site is not None)
 
 
-def _check_linear_layers(
-    precisions: dict[str, str], modules: dict[str, nn.Module], suited: set[str]
-) -> None:
-    for name, precision in precisions.items():
+def _check_linear_layers(plan: Plan, modules: dict[str, nn.Module], suited: set[str]) -> None:
+    for name, precision in plan.precisions.items():
+        if name in plan.tolerances and is_transposed(modules[name]) is not None:
+            raise ValueError(f"the plan gives a tolerance to {name!r}; only attention takes one")
         if precision != "exact" and is_transposed(modules[name]) is not None:
             check_choice(f"the precision of the linear layer {name!r}", precision, PRECISIONS)
             if name not in suited:

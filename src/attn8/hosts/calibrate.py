@@ -1,7 +1,7 @@
 """attn8.calibrate: measures each layer on real activations."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,9 @@ import torch
 from attn8.dispatch.caller import Caller, Notices
 from attn8.hosts.cover import covered, named_modules
 from attn8.intercept.site import Site
-from attn8.plans.measure import CANDIDATES, fastest, measure_call, measure_linear
-from attn8.plans.plan import Measurements, Plan, layers_like
-from attn8.spec.checks import check_flag, check_method, finite_number
+from attn8.plans.measure import CANDIDATES, Candidates, fastest, measure_call, measure_linear
+from attn8.plans.plan import WITHIN, Measurements, Plan, layers_like
+from attn8.spec.checks import check_flag, check_method, checked_tolerance, finite_number
 from attn8.spec.problem import Problem
 
 
@@ -20,8 +20,9 @@ from attn8.spec.problem import Problem
 class _Observer(Site):
     """Measures each call, and leaves it to the host."""
 
-    precisions: Sequence[str]
+    candidates: Candidates
     measurements: dict[str, Measurements]
+    watch: Callable[[str, Problem], None] | None
 
     def passes(self, query: Any, key: Any, value: Any) -> bool:
         return False
@@ -31,7 +32,9 @@ class _Observer(Site):
             raise ValueError(
                 f"{self.caller.name} runs with dropout; call model.eval() before calibrating"
             )
-        measure_call(problem, self.precisions, self.backend, self._layer())
+        measure_call(problem, self.candidates, self.backend, self._layer())
+        if self.watch is not None:
+            self.watch(self.caller.name or "", problem)
 
     def multiply(self, x: Any, weight: Any, bias: Any, transposed: bool) -> None:
         measure_linear(x, weight, bias, transposed, self.backend, self._layer())
@@ -46,12 +49,20 @@ class _Observer(Site):
         return self.measurements.setdefault(self.caller.name or "", {})
 
 
+class _Unsaid(float):
+    """A default, told apart from the same number given by the caller."""
+
+
+_USUAL_BUDGET = _Unsaid(0.02)
+
+
 def calibrate(
     model: Any,
     run: Callable[..., object],
     *,
-    budget: float = 0.02,
+    budget: float = _USUAL_BUDGET,
     backend: str | None = None,
+    tolerance: float | None = None,
     linear: bool = False,
 ) -> Plan:
     """The fastest plan that keeps each layer's relative L2 error within the budget.
@@ -60,29 +71,40 @@ def calibrate(
         run: Runs the model on typical input. It gets the model if it takes an argument. Every layer
             passes on its exact output, so errors do not compound. The model is left as it was.
         backend: As for ``apply``. With None, a layer that no kernel would speed up is left exact.
+        tolerance: Also try each layer within this tolerance. It is then the default budget.
         linear: Also plan the linear layers.
     """
     if finite_number("budget", budget) < 0:
         raise ValueError(f"budget={budget} must not be negative; 0.02 allows 2% error in a layer")
-    measurements = measure_layers(model, run, CANDIDATES, backend, linear)
-    return plan_from(model, measurements, budget)
+    candidates: dict[str, dict[str, Any]] = {name: {"precision": name} for name in CANDIDATES}
+    if (tolerance := checked_tolerance(tolerance)) is not None:
+        budget = tolerance if isinstance(budget, _Unsaid) else budget
+        candidates[WITHIN] = {"tolerance": tolerance}
+    measurements = measure_layers(model, run, candidates, backend, linear)
+    return plan_from(model, measurements, budget, tolerance)
 
 
-def plan_from(model: Any, measurements: dict[str, Measurements], budget: float) -> Plan:
-    precisions = {
+def plan_from(
+    model: Any, measurements: dict[str, Measurements], budget: float, tolerance: float | None = None
+) -> Plan:
+    chosen = {
         name: fastest(measurements.get(name, {}), budget)
         for name in layers_like(measurements, dict(named_modules(model)))
     }
-    return Plan(precisions, budget, measurements)
+    precisions = {name: "auto" if x == WITHIN else x for name, x in chosen.items()}
+    tolerances = {name: tolerance for name, x in chosen.items() if tolerance and x == WITHIN}
+    return Plan(precisions, float(budget), measurements, tolerances)
 
 
 def measure_layers(
     model: Any,
     run: Callable[..., object],
-    precisions: Sequence[str],
+    candidates: Candidates,
     backend: str | None,
     linear: bool = False,
+    watch: Callable[[str, Problem], None] | None = None,
 ) -> dict[str, Measurements]:
+    """`watch` is shown each attention call, with its layer's name."""
     check_method("auto", backend)
     check_flag("linear", linear)
     if not callable(run):
@@ -92,7 +114,13 @@ def measure_layers(
     def site_for(name: str) -> Site:
         caller = Caller(name, Notices(met_attention=True))
         return _Observer(
-            "auto", backend, caller, linear=linear, precisions=precisions, measurements=measurements
+            "auto",
+            backend,
+            caller,
+            linear=linear,
+            candidates=candidates,
+            measurements=measurements,
+            watch=watch,
         )
 
     with covered(model, site_for), torch.no_grad(), torch.compiler.set_stance("force_eager"):

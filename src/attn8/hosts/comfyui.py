@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from attn8.dispatch.attention import attention
-from attn8.spec.checks import check_choice
+from attn8.spec.checks import check_choice, checked_tolerance
 from attn8.spec.recipe import PRECISIONS
 
 _POSITIONAL = (
@@ -26,6 +26,12 @@ _UNDERSTOOD = {*_POSITIONAL, *_BOOKKEEPING, "scale", "enable_gqa", "low_precisio
 
 def attention_override(
     precision: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return _override({"precision": precision}, original, *args, **kwargs)
+
+
+def _override(
+    options: dict[str, Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     call = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
     if (
@@ -46,7 +52,7 @@ def attention_override(
         mask = mask[:, None]  # ComfyUI's third axis from the end is the batch, not the head.
     out = attention(
         query, key, value, mask,
-        scale=call.get("scale"), enable_gqa=bool(call.get("enable_gqa")), precision=precision,
+        scale=call.get("scale"), enable_gqa=bool(call.get("enable_gqa")), **options,
     )  # fmt: skip
     return out if call.get("skip_output_reshape") else out.transpose(1, 2).flatten(2)
 
@@ -60,14 +66,21 @@ class Attn8Attention:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         precision = (list(PRECISIONS), {"default": "auto"})
-        return {"required": {"model": ("MODEL",), "precision": precision}}
+        tooltip = "The most error in a head, as 0.03 for 3%. Faster on large images. 0 for none."
+        tolerance = {"default": 0.0, "min": 0.0, "max": 0.5, "step": 0.005, "tooltip": tooltip}
+        return {
+            "required": {"model": ("MODEL",), "precision": precision},
+            "optional": {"tolerance": ("FLOAT", tolerance)},  # Stored workflows lack it.
+        }
 
-    def patch(self, model: Any, precision: str = "auto") -> tuple[Any]:
+    def patch(self, model: Any, precision: str = "auto", tolerance: float = 0.0) -> tuple[Any]:
         check_choice("precision", precision, PRECISIONS)
+        within = checked_tolerance(tolerance or None, precision)
+        options = {"precision": precision, "tolerance": within}
         patched = model.clone()
         patched.model_options["transformer_options"] = {
             **patched.model_options.get("transformer_options", {}),
-            "optimized_attention_override": functools.partial(attention_override, precision),
+            "optimized_attention_override": functools.partial(_override, options),
         }
         return (patched,)
 

@@ -15,7 +15,7 @@ from attn8.dispatch.caller import Caller, Notices
 from attn8.dispatch.decide import TOO_FEW_QUERIES, why_short
 from attn8.dispatch.record import note_exact
 from attn8.intercept.site import Site, this_thread
-from attn8.spec.checks import check_method
+from attn8.spec.checks import check_method, checked_tolerance
 from attn8.torch_private import (
     builtin_sdpa,
     is_fake,
@@ -154,14 +154,18 @@ def _restore_modes(modes: tuple[Any, ...], error: BaseException) -> None:
 
 
 @contextlib.contextmanager
-def enabled(precision: str = "auto", *, backend: str | None = None) -> Iterator[None]:
+def enabled(
+    precision: str = "auto", *, backend: str | None = None, tolerance: float | None = None
+) -> Iterator[None]:
     """Runs every ``scaled_dot_product_attention`` call of this thread through attn8."""
     check_method(precision, backend)
+    tolerance = checked_tolerance(tolerance, precision)
     if torch.compiler.is_compiling():
-        with Interceptor(Site(precision, backend, _IN_COMPILED_BLOCKS)):
+        with Interceptor(Site(precision, backend, _IN_COMPILED_BLOCKS, tolerance=tolerance)):
             yield
         return
-    own = Interceptor(Site(precision, backend, Caller(None, Notices("this enabled() block"))))
+    caller = Caller(None, Notices("this enabled() block"))
+    own = Interceptor(Site(precision, backend, caller, tolerance=tolerance))
     before = _modes()
     try:
         push_mode(own)

@@ -49,6 +49,7 @@ class Site:
     caller: Caller = field(default_factory=Caller)
     by_name: bool = False  # Whether attn_implementation="attn8" put it there, and not `apply`.
     linear: bool = False  # Whether linear layers here run in 8 bits.
+    tolerance: float | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "caller" not in state:
@@ -72,7 +73,9 @@ class Site:
                 this_thread.calls += 1
                 self.caller.short_calls[short] += 1
                 if recorders.open:
-                    record_exact(short, map(_shape, (query, key, value)), self.caller)
+                    record_exact(
+                        short, map(_shape, (query, key, value)), self.caller, self.tolerance
+                    )
                 return True
             if self.precision == "exact":
                 this_thread.calls += 1
@@ -97,6 +100,7 @@ class Site:
         """The output, or None if the host is to run the call."""
         options |= {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
         options |= {"scale": scale, "enable_gqa": enable_gqa, "precision": self.precision}
+        options["tolerance"] = self.tolerance
         if not torch.compiler.is_compiling():
             this_thread.calls += 1
         if type(key) is CachedTensor:
@@ -118,7 +122,11 @@ class Site:
         decision = decide(problem, self.backend)
         if decision.reason not in UNREMARKABLE and _would_have_gained(problem):
             self.caller.warn(decision.reason or "")
-        result = None if decision.backend is None else decision.run(problem)
+        result = None
+        if decision.backend is not None:
+            result = decision.run(problem)
+            if decision.reason is not None:  # Only running has shown it.
+                self.caller.warn(decision.reason)
         note_decision(decision, problem, self.caller)
         return result
 

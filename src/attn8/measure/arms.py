@@ -1,10 +1,12 @@
 """The ways to run attention that every command compares, under the same names."""
 
 import difflib
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from attn8.intercept.wrap import linear_weights
 from attn8.linear.weights import packed
 from attn8.measure.peers import ANYWHERE, ON_GPUS, Attention, Inputs, UnavailableError
 from attn8.measure.runtimes import RUNTIMES
+from attn8.spec.checks import checked_tolerance
 
 PRECISIONS = ("auto", "int8", "int16", "fp8")
 LINEAR = "linear"  # auto, with linear=True.
@@ -37,6 +40,33 @@ def check_name(what: str, name: object, known: Iterable[str]) -> None:
         close = difflib.get_close_matches(str(name), known, 1)
         hint = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(known)}"
         raise ValueError(f"unknown {what} {name!r}; {hint}")
+
+
+def own_options(arm: str) -> dict[str, Any] | None:
+    """The options of `apply` that one of attn8's arms stands for. None for any other arm."""
+    if arm in OWN:
+        return {"linear": True} if arm == LINEAR else {"precision": arm}
+    parts = re.fullmatch(r"(linear\+)?tolerance=(.*)", arm)
+    if parts is None:
+        return None
+    try:
+        tolerance = checked_tolerance(float(parts[2]))
+    except ValueError as error:
+        raise ValueError(f"the arm {arm!r} needs a number as in tolerance=0.03: {error}") from None
+    return {"tolerance": tolerance} | ({"linear": True} if parts[1] else {})
+
+
+def check_arm(arm: str, known: Iterable[str]) -> None:
+    if own_options(arm) is None:
+        check_name("arm", arm, (*known, "tolerance=0.03"))
+
+
+def with_tolerance(tests: list[str], tolerance: float | None) -> list[str]:
+    """What --tolerance means: one more arm, and another if linear is among them."""
+    if checked_tolerance(tolerance) is None:
+        return tests
+    arm = f"tolerance={tolerance:g}"
+    return [*tests, arm, *[f"{LINEAR}+{arm}"] * (LINEAR in tests)]
 
 
 def usable_device(name: str) -> torch.device:
@@ -86,13 +116,13 @@ class _PeerSite(Site):
 
 
 @contextmanager
-def model_arm(model: Any, name: str, device: torch.device, **own_options: Any) -> Iterator[None]:
+def model_arm(model: Any, name: str, device: torch.device, **more: Any) -> Iterator[None]:
     """Runs the attention of a model or pipeline as this arm does. "sdpa" leaves it untouched."""
     try:
-        if name == LINEAR:
-            _pack_ahead(apply(model, linear=True, **own_options), device)
-        elif name in OWN:
-            apply(model, precision=name, **own_options)
+        if (options := own_options(name)) is not None:
+            apply(model, **options, **more)
+            if "linear" in options:
+                _pack_ahead(model, device)
         elif name != "sdpa" and name not in CACHES:
             caller = Caller(None, Notices(f"the arm {name}", met_attention=True))
             site = _PeerSite(caller=caller, attention=peer(name, device))
@@ -114,8 +144,9 @@ def _pack_ahead(model: Any, device: torch.device) -> None:
 def coverage(calls: list[Call]) -> dict[str, Any]:
     """How many calls really ran in low precision, and why the others did not."""
     reasons = Counter(call.fallback or BY_CHOICE for call in calls if call.backend == "torch")
+    densities = [call.density for call in calls if call.estimated_error]
     return {
         "calls": len(calls),
         "low_precision": len(calls) - reasons.total(),
         "fallbacks": dict(reasons),
-    }
+    } | ({"density": fmean(densities)} if densities else {})

@@ -14,7 +14,7 @@ Result = tuple[torch.Tensor, torch.Tensor | None]
 
 _HONOURED = frozenset(
     {"mask", "left", "right", "bottom_right", "softcap", "sinks", "return_lse", "dropout_p"}
-    | {"cos", "sin", "interleaved", "query_offsets", "key_offsets"}
+    | {"cos", "sin", "interleaved", "query_offsets", "key_offsets", "tolerance"}
 )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +12,11 @@ from attn8.dispatch.caller import Caller
 from attn8.dispatch.decide import Decision, decide
 from attn8.linear.multiply import exact, multiply
 from attn8.numerics.metrics import cosine, relative_error
-from attn8.plans.plan import Measurements
+from attn8.plans.plan import WITHIN, Measurements
 from attn8.spec.problem import Problem
 
 CANDIDATES = ("auto", "int8", "int16")
+Candidates = Mapping[str, dict[str, Any]]  # By name, the options of a Problem.
 _TIMINGS = 3
 # A later candidate, which is no safer, must win by more than the noise of a few timings.
 _CLEAR_GAIN = 0.95
@@ -23,7 +24,7 @@ _CLEAR_GAIN = 0.95
 
 def fastest(layer: Measurements, budget: float) -> str:
     best = "exact"
-    for precision in CANDIDATES:
+    for precision in (*CANDIDATES, WITHIN):
         if precision not in layer or layer[precision]["error"] > budget:
             continue
         if layer[precision]["seconds"] < _CLEAR_GAIN * layer[best]["seconds"]:
@@ -32,12 +33,12 @@ def fastest(layer: Measurements, budget: float) -> str:
 
 
 def measure_call(
-    problem: Problem, precisions: Sequence[str], backend: str | None, layer: Measurements
+    problem: Problem, candidates: Candidates, backend: str | None, layer: Measurements
 ) -> None:
     arms = {"exact": (Decision(), problem)}
-    for precision in precisions:
-        candidate = replace(problem, precision=precision)
-        arms[precision] = decide(candidate, backend), candidate
+    for name, options in candidates.items():
+        candidate = replace(problem, **options)
+        arms[name] = decide(candidate, backend), candidate
     if all(decision.backend is None for decision, _ in arms.values()):
         return
     want = Decision().run(
@@ -48,7 +49,7 @@ def measure_call(
 
 
 def _output(decision: Decision, problem: Problem) -> torch.Tensor:
-    return decision.run(problem)[0]
+    return replace(decision).run(problem)[0]  # A run can change its decision.
 
 
 def measure_linear(

@@ -7,11 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from attn8.spec.checks import check_choice
+from attn8.spec.checks import check_choice, checked_tolerance, finite_number
 from attn8.spec.files import PathLike, read_versioned_json, write_atomically
 from attn8.spec.recipe import PRECISIONS
 
-_FORMAT, _VERSION = "attn8-plan", 1
+_FORMAT, _VERSION = "attn8-plan", 2  # The first had no tolerances.
+
+WITHIN = "tolerance"  # Among the measurements, in place of a precision.
 
 # For each precision, "error" (relative L2, at worst), "cosine" (at worst) and "seconds" (in all).
 Measurements = dict[str, dict[str, float]]
@@ -24,10 +26,21 @@ class Plan:
     precisions: dict[str, str]
     budget: float | None = None
     measurements: dict[str, Measurements] = field(default_factory=dict)
+    tolerances: dict[str, float] = field(default_factory=dict)  # For some of the layers.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"tolerances": {}} | state)
 
     def __post_init__(self) -> None:
         for name, precision in self.precisions.items():
             check_choice(f"the precision of {name!r}", precision, PRECISIONS)
+        for name, tolerance in self.tolerances.items():
+            if name not in self.precisions:
+                raise ValueError(f"{name!r} has a tolerance but no precision; give it 'auto'")
+            try:
+                checked_tolerance(finite_number("tolerance", tolerance), self.precisions[name])
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"in {name!r}, {error}") from None
 
     def save(self, path: PathLike) -> None:
         # JSON has no infinity, which stands for a result that was not finite.
@@ -43,6 +56,7 @@ class Plan:
             "version": _VERSION,
             "budget": self.budget,
             "precisions": self.precisions,
+            "tolerances": self.tolerances,
             "measurements": measurements,
         }
         write_atomically(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
@@ -50,7 +64,7 @@ class Plan:
     @classmethod
     def load(cls, path: PathLike) -> "Plan":
         document = read_versioned_json(path, _FORMAT, _VERSION)
-        known = ("format", "version", "budget", "precisions", "measurements")
+        known = ("format", "version", "budget", "precisions", "tolerances", "measurements")
         if unknown := [key for key in document if key not in known]:
             raise ValueError(
                 f"{path} has the unknown key {unknown[0]!r}; a plan has {', '.join(known)}"
@@ -60,8 +74,11 @@ class Plan:
             raise ValueError(f'{path} needs "precisions": a precision for each layer name')
         if budget is not None and (type(budget) not in (int, float) or not math.isfinite(budget)):
             raise ValueError(f'{path} has "budget": {budget!r}; it must be a number')
+        if not isinstance(tolerances := document.get("tolerances", {}), dict):
+            raise ValueError(f'{path} has "tolerances": {tolerances!r}; give one by layer name')
         try:
-            return cls(precisions, budget, _read_measurements(document.get("measurements", {})))
+            measurements = _read_measurements(document.get("measurements", {}))
+            return cls(precisions, budget, measurements, tolerances)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
@@ -86,10 +103,11 @@ class Plan:
         width = max(map(len, self.precisions), default=0)
         lines = []
         for name, precision in self.precisions.items():
-            error = self.measurements.get(name, {}).get(precision, {}).get("error")
-            lines.append(
-                f"{name:{width}}  {precision:5}" + ("" if error is None else f"  {error:.3%}")
-            )
+            tolerance = self.tolerances.get(name)
+            figures = self.measurements.get(name, {}).get(WITHIN if tolerance else precision, {})
+            words = [f"{name:{width}}", f"{precision:5}"]
+            words += [f"{figures['error']:.3%}"] if "error" in figures else []
+            lines.append("  ".join(words + ([f"tolerance={tolerance:g}"] if tolerance else [])))
         return "\n".join(lines)
 
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw
 from torch.overrides import TorchFunctionMode
 
 from attn8.dispatch.record import Calls, record
 from attn8.intercept.mode import enabled
 from attn8.measure.hub import load_pretrained, quieten_transformers
+from attn8.measure.media import as_pixels, as_png
 from attn8.measure.timing import alternate
-from attn8.quality.media import as_pixels, as_png, open_image
 from attn8.spec.files import write_atomically
 
 MODEL = "facebook/dinov2-small"
@@ -43,16 +43,6 @@ class _AttentionClock(TorchFunctionMode):
         if func is torch.nn.functional.scaled_dot_product_attention:
             self.seconds += time.perf_counter() - start
         return result
-
-
-def load_photograph(path: Path | None, size: int) -> Image.Image:
-    if path is None:
-        from skimage.data import astronaut
-
-        image = Image.fromarray(astronaut())
-    else:
-        image = open_image(path)
-    return ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC)
 
 
 def load_model() -> Any:

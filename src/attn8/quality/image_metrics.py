@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from skimage.metrics import structural_similarity
 
+from attn8.measure.media import as_pixels
 from attn8.quality.demo import load_model
-from attn8.quality.media import as_pixels
 
 Metric = Callable[[Any, Any], float]
 _IDENTICAL_DB = 100.0

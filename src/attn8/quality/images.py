@@ -12,8 +12,8 @@ import torch
 from attn8.hosts.cover import denoisers
 from attn8.measure.arms import DTYPES
 from attn8.measure.hub import load_pretrained, quieten_transformers
+from attn8.measure.media import as_png
 from attn8.quality.image_metrics import as_image, load_metrics
-from attn8.quality.media import as_png
 from attn8.quality.prompts import load_prompts
 from attn8.quality.runner import Settings, Task
 from attn8.spec.files import write_atomically

@@ -5,53 +5,44 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
+from attn8.backends.cpu.backend import CpuBackend
 from attn8.hosts.calibrate import calibrate, measure_layers
-from attn8.measure.hub import load_pretrained
+from attn8.measure.arms import own_options
 from attn8.measure.results import Result, open_result, save_result
-from attn8.quality.demo import load_photograph
-from attn8.quality.media import open_image
+from attn8.measure.samples import sample_inputs
+from attn8.quality.reports import BLOCKS
 from attn8.quality.runner import Settings
-from attn8.quality.text import default_text, load_model
-from attn8.quality.vision import image_inputs, load_processor
-from attn8.spec.files import read_text
+from attn8.quality.text import load_model
+from attn8.spec.problem import Problem
+from attn8.spec.recipe import LEAST_ERRORS
 
-
-def _inputs(model: Any, name: str, file: Path | None, length: int | None) -> dict[str, Any]:
-    if model.main_input_name == "pixel_values":
-        image = open_image(file) if file else load_photograph(None, 512)
-        return image_inputs(model, load_processor(name), image, length)
-    if model.main_input_name != "input_ids":
-        raise ValueError(
-            f"{name} takes {model.main_input_name}; call attn8.calibrate with your own input"
-        )
-    tokenizer = load_pretrained(transformers.AutoTokenizer.from_pretrained, name)
-    text = read_text(file) if file else default_text()
-    tokens = tokenizer(
-        text, truncation=True, max_length=length or 512, return_tensors="pt"
-    ).input_ids.to(model.device)
-    if not 0 < tokens.numel() <= getattr(model.config, "max_position_embeddings", math.inf):
-        raise ValueError(f"{name} cannot take {tokens.numel()} tokens; change the text or --length")
-    return {"input_ids": tokens} | (
-        {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
-    )
+_MOST_HEADS = 16
 
 
 def evaluate_layers(
     settings: Settings, file: Path | None, length: int | None, path: Path | None, fresh: bool,
-    plan_path: Path | None, budget: float,
+    plan_path: Path | None, budget: float | None, tolerance: float | None,
 ) -> Result:  # fmt: skip
     """One pass, so there is nothing to resume. The kernel runs, profitable or not."""
     model = load_model(transformers.AutoModel, settings)
-    inputs = _inputs(model, settings.model, file, length)
+    inputs = sample_inputs(model, settings.model, file, length)
     config = asdict(settings) | {"input": file and str(file), "length": length}
     result = open_result("eval layers", config, path, fresh)
     backend = "cpu" if torch.device(settings.device).type == "cpu" else "triton"
-    for name, layer in measure_layers(
-        model, lambda: model(**inputs), settings.tests, backend
-    ).items():
+    candidates = {arm: own_options(arm) or {} for arm in settings.tests}
+    blocks: dict[tuple[str, str], dict[str, Any]] = {}
+
+    def watch(name: str, problem: Problem) -> None:
+        for arm, options in candidates.items():
+            if "tolerance" in options and backend == "cpu":
+                blocks[name, arm] = _computed_blocks(problem, options["tolerance"])
+
+    layers = measure_layers(model, lambda: model(**inputs), candidates, backend, watch=watch)
+    for name, layer in layers.items():
         arms = {settings.baseline: {"seconds": layer.pop("exact")["seconds"], "metrics": {}}}
         for precision, figures in layer.items():
             metrics = {
@@ -60,9 +51,21 @@ def evaluate_layers(
                 "sqnr_db": -20 * math.log10(max(figures["error"], 1e-10)),
             }
             arms[precision] = {"seconds": figures["seconds"], "metrics": metrics}
+            arms[precision] |= blocks.get((name, precision), {})
         result["entries"].append({"item": name, "arms": arms})
     result["complete"] = True
     save_result(result, path)
     if plan_path is not None:
-        calibrate(model, lambda: model(**inputs), budget=budget).save(plan_path)
+        limits = {"tolerance": tolerance} | ({} if budget is None else {"budget": budget})
+        calibrate(model, lambda: model(**inputs), **limits).save(plan_path)  # type: ignore[arg-type]
     return result
+
+
+def _computed_blocks(problem: Problem, tolerance: float) -> dict[str, Any]:
+    """The share of the scores that were computed, and where, for the first heads: bits in hex."""
+    picture = torch.ones(*problem.query.data.shape[:2], BLOCKS, BLOCKS, dtype=torch.uint8)
+    measured = CpuBackend().run_within(problem, tolerance, list(LEAST_ERRORS), picture)
+    if measured is None:
+        return {"density": 1.0}
+    heads = [np.packbits(head.numpy()).tobytes().hex() for head in picture[0, :_MOST_HEADS]]
+    return {"density": measured.density, "blocks": heads}

@@ -1,6 +1,7 @@
 """What an evaluation result says."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -10,11 +11,13 @@ import numpy as np
 from PIL import Image, ImageChops
 
 from attn8.measure.arms import LINEAR
+from attn8.measure.media import as_png, open_image
 from attn8.measure.report import Picture, Report, Table, plot
 from attn8.measure.results import Result, describe_run
 from attn8.measure.timing import speedup
-from attn8.quality.media import as_png, open_image
 from attn8.quality.summary import aggregate, badness, comparisons
+
+BLOCKS = 64  # A side of the picture of what one head computed.
 
 _MOST_PICTURES = 50
 _AMPLIFICATION = 8
@@ -30,13 +33,14 @@ def report_of(result: Result, folder: Path) -> Report:
         {"item": entry["item"], "arm": arm}
         | {name: "not finite" if x is None else x for name, x in figures["metrics"].items()}
         | {"seconds": figures["seconds"], "baseline seconds": baseline["seconds"]}
+        | {"computed %": figures.get("density") and 100 * figures["density"]}
         | {"fault": figures.get("fault"), "transcript": figures.get("transcript")}
         | {"baseline transcript": baseline.get("transcript")}
         for entry, arm, figures, baseline in _worst_first(result)
     ]
-    drawers = {
+    drawers: dict[str, Callable[[], list[Picture]]] = {
         "eval images": partial(_side_by_side, result, folder),
-        "eval layers": partial(_heat_map, result),
+        "eval layers": lambda: _heat_map(result) + _computed_blocks(result),
     }
     return Report(
         f"attn8 {result['kind']}: {result['config']['model']}",
@@ -74,6 +78,8 @@ def _speed_notes(result: Result) -> list[str]:
             low, calls = (sum(count[key] for count in counts) for key in ("low_precision", "calls"))
             kinds = "attention and linear" if name.startswith(LINEAR) else "attention"
             note += f"; {low} of {calls} {kinds} calls in low precision"
+            if densities := [count["density"] for count in counts if "density" in count]:
+                note += f", {fmean(densities):.0%} of their scores computed"
             reasons = sum((Counter(count["fallbacks"]) for count in counts), Counter[str]())
             note += "".join(f" ({number}: {reason})" for reason, number in reasons.items())
         notes.append(note)
@@ -150,3 +156,20 @@ def _heat_map(result: Result) -> list[Picture]:
             min(200, 0.6 + 0.26 * len(names)),
         )
     ]
+
+
+def _computed_blocks(result: Result) -> list[Picture]:
+    pictures = []
+    for entry, arm, figures, _ in comparisons(result):
+        if heads := figures.get("blocks"):
+            sheet = Image.new("L", (len(heads) * (BLOCKS + 2), BLOCKS), "white")
+            for index, bits in enumerate(heads):
+                computed = Image.frombytes("1", (BLOCKS, BLOCKS), bytes.fromhex(bits)).convert("L")
+                sheet.paste(computed.point(lambda x: 40 if x else 225), (index * (BLOCKS + 2), 0))
+            caption = (
+                f"{entry['item']}, {arm}: {figures['density']:.0%} computed (dark). Each square is "
+                "a head, with sorted queries down and sorted keys across"
+            )
+            larger = sheet.resize((2 * sheet.width, 2 * BLOCKS), Image.Resampling.NEAREST)
+            pictures.append(Picture(caption, as_png(larger)))
+    return pictures[:_MOST_PICTURES]

@@ -10,17 +10,17 @@ import torch
 
 from attn8.dispatch.record import record
 from attn8.measure import arms
+from attn8.measure.media import UnreadableError
 from attn8.measure.peers import UnavailableError
 from attn8.measure.results import Result, open_result, save_result
 from attn8.measure.timing import time_call
 from attn8.plans.plan import Plan
 
 IN_BFLOAT16 = "baseline in bfloat16"
-_OWN = (*arms.OWN, *arms.CACHES)
 
 
-class UnreadableError(ValueError):
-    """An input file that is named and skipped."""
+def _is_own(arm: str) -> bool:
+    return arm in arms.CACHES or arms.own_options(arm) is not None
 
 
 @dataclass
@@ -39,12 +39,12 @@ class Settings:
     def __post_init__(self) -> None:
         names = [self.baseline, *self.tests]
         for name in names:
-            arms.check_name("arm", name, (*arms.FOR_MODELS, *arms.CACHES))
+            arms.check_arm(name, (*arms.FOR_MODELS, *arms.CACHES))
         if len(set(names)) < len(names):
             raise ValueError(f"an arm appears twice in {', '.join(names)}; name each once")
         arms.check_name("dtype", self.dtype, arms.DTYPES)
         device = arms.usable_device(self.device)
-        for name in (name for name in names if name not in _OWN):
+        for name in (name for name in names if not _is_own(name)):
             with _naming(name):
                 arms.peer(name, device)
         if self.plan is not None and "auto" not in self.tests:
@@ -107,13 +107,13 @@ class _Arms:
             seconds = time_call(lambda: outputs.append(self._output(arm, item)), self._device)
         return outputs[0], {
             "seconds": seconds,
-            "coverage": arms.coverage(calls) if arm in _OWN else None,
+            "coverage": arms.coverage(calls) if _is_own(arm) else None,
         }
 
     def warm_up(self, item: Any) -> None:
         """Also forces the kernel on an arm that would otherwise measure nothing."""
         for name in self.names:
-            if name in arms.OWN:
+            if arms.own_options(name) is not None:
                 with torch.compiler.set_stance("force_eager"):
                     coverage = self.run(name, item)[1]["coverage"]
                 if coverage["calls"] and not coverage["low_precision"]:
@@ -128,7 +128,12 @@ def evaluate(
 ) -> Result:
     """Saves after each item, and resumes an unfinished result."""
     runners = _Arms(task, settings)
-    plan = None if runners.plan is None else runners.plan.precisions
+    plan = (
+        None
+        if runners.plan is None
+        else runners.plan.precisions
+        | {x: f"tolerance={y:g}" for x, y in runners.plan.tolerances.items()}
+    )
     config = (
         asdict(settings)
         | task.config

@@ -8,7 +8,7 @@ import transformers
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
 from attn8.measure.hub import load_pretrained
-from attn8.quality.media import list_files, open_sound
+from attn8.measure.media import list_files, open_sound
 from attn8.quality.runner import Settings, Task
 from attn8.quality.text import load_model
 

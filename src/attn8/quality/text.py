@@ -4,7 +4,6 @@ import functools
 import hashlib
 import inspect
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from attn8.hosts.transformers.cache import Attn8Cache
 from attn8.hosts.transformers.cache_layers import bytes_of
 from attn8.measure.arms import CACHES, DTYPES
 from attn8.measure.hub import load_pretrained, quieten_transformers
+from attn8.measure.samples import default_text
 from attn8.quality.runner import Settings, Task
 from attn8.spec.files import read_text
 
@@ -27,12 +27,6 @@ def load_model(kind: Any, settings: Settings) -> Any:
     quieten_transformers()
     model = load_pretrained(kind.from_pretrained, settings.model, dtype=DTYPES[settings.dtype])
     return model.to(settings.device).eval()
-
-
-def default_text() -> str:
-    """Python's own documentation, which every installation has."""
-    names = ("execmodel", "exceptions", "import", "objects", "types", "specialnames")
-    return " ".join(word for name in names for word in topics[name].split())
 
 
 def _dataset_text(name: str, characters: int) -> str:

@@ -6,34 +6,16 @@ from typing import Any
 import skimage.data
 import torch
 import transformers
-from PIL import Image, ImageOps
+from PIL import Image
 
 from attn8.measure.hub import load_pretrained
+from attn8.measure.media import list_files, open_image
+from attn8.measure.samples import image_inputs, load_processor
 from attn8.numerics.metrics import cosine
-from attn8.quality.media import list_files, open_image
 from attn8.quality.runner import Settings, Task
 from attn8.quality.text import load_model
 
 _PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")  # Public domain or CC0.
-
-
-def image_inputs(
-    model: Any, processor: Any, image: Image.Image, size: int | None
-) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    if size is not None:
-        image = ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC)
-        options = {"do_resize": False, "do_center_crop": False}
-    pixels = processor(image, return_tensors="pt", **options).pixel_values.to(
-        model.device, model.dtype
-    )
-    resized = size not in (None, getattr(model.config, "image_size", size))
-    interpolate = resized and model.config.model_type != "dinov2"  # DINOv2 always does.
-    return {"pixel_values": pixels} | ({"interpolate_pos_encoding": True} if interpolate else {})
-
-
-def load_processor(name: str) -> Any:
-    return load_pretrained(transformers.AutoImageProcessor.from_pretrained, name)
 
 
 def vision_task(settings: Settings, paths: list[Path], size: int | None) -> Task:

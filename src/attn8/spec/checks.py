@@ -75,6 +75,21 @@ def checked_dropout(dropout_p: object) -> float:
     return probability
 
 
+def checked_tolerance(tolerance: object, precision: object = "auto") -> float | None:
+    if tolerance is None:
+        return None
+    error = finite_number("tolerance", tolerance)
+    if not 0 < error < 1:
+        raise ValueError(
+            f"tolerance={error} must be above 0 and below 1; 0.03 allows 3% error in a head"
+        )
+    if precision in ("int8", "fp8"):
+        raise ValueError(
+            f"a tolerance may need a wider precision than {precision!r}; leave precision out"
+        )
+    return error
+
+
 def reach(window: Any, is_causal: bool) -> tuple[int | None, int | None]:
     """How many keys a query sees to the left and right of its own; None for all."""
     if window is None:

@@ -35,6 +35,7 @@ def describe(
     rope: Rope | None = None,
     return_lse: bool = False,
     out_dtype: torch.dtype | None = None,
+    tolerance: float | None = None,
 ) -> tuple[Problem, Shape]:
     """The problem, and the axes that the caller's output has before [queries, channels]."""
     checks.check_choice("causal_align", causal_align, checks.ALIGNMENTS)
@@ -61,6 +62,7 @@ def describe(
         softcap=checks.checked_softcap(softcap),
         return_lse=return_lse,
         dropout_p=checks.checked_dropout(dropout_p),
+        tolerance=checks.checked_tolerance(tolerance, precision),
     )
     if attn_mask is not None:
         problem.mask = _mask(attn_mask, leading, problem)

@@ -52,6 +52,8 @@ class Problem:
     key_offsets: torch.Tensor | None = option("Tensor?", in_sdpa=True)
     return_lse: bool = option("bool", False, in_sdpa=False)
     dropout_p: float = option(None, 0.0, in_sdpa=True)
+    # The most relative error of a head. Dispatch honours it, with any backend.
+    tolerance: float | None = option("float?", in_sdpa=True)
 
     @property
     def options(self) -> list[Option]:

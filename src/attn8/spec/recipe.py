@@ -23,6 +23,17 @@ RECIPES = {
 }
 PRECISIONS = (*RECIPES, "exact")
 
+# The precisions that a tolerance tries, in order, with the least error that each is likely to have.
+LEAST_ERRORS = {"auto": 0.004, "int16": 0.0002}
+# Of a tolerance: what a dense call's sample may show. The rest is for what the sample misses.
+MEASURED_SHARE = 0.9
+# The CPU's recipes within a tolerance. All have 8-bit scores too, which choose the groups.
+RECIPES_WITHIN = (
+    ("auto", RECIPES["auto"]),
+    ("int16", RECIPES["auto"]._replace(values="int16")),
+    ("int16", FINEST._replace(scores="int8")),
+)
+
 # On a GPU, auto's weights and values are FP8, and use up the rest of the error that it allows.
 NOISE_LIMIT_BESIDE_FP8 = 0.03
 

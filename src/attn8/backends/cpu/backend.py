@@ -11,6 +11,7 @@ from attn8.backends import tuning
 from attn8.backends.cpu import _native, machine
 from attn8.backends.cpu.profit import why_unprofitable
 from attn8.backends.protocol import (
+    Measured,
     Packed,
     Tensors,
     integer_precision,
@@ -18,12 +19,17 @@ from attn8.backends.protocol import (
     unsupported_by_kernels,
 )
 from attn8.numerics.inputs import read_offsets
+from attn8.spec.options import why_not_honoured
 from attn8.spec.problem import Operand, Outputs, Problem, saturated
+from attn8.spec.recipe import RECIPES_WITHIN
 
 # Strips of queries for each job, key tiles for each sweep, and whether heads go to one thread each
 # (1) or to all (2). Zero leaves a choice to the core. The first is the default.
 SCHEDULES = ((0, 8, 0), (1, 8, 2), (4, 4, 2), (8, 32, 2), (16, 4, 2), (8, 8, 1), (16, 4, 1))
 _MOST_DIRECT_ROWS = 32
+_SPARSE_OPTIONS = frozenset(
+    {"mask", "right", "bottom_right", "cos", "sin", "interleaved", "tolerance"}
+)
 
 
 class CpuBackend:
@@ -54,6 +60,28 @@ class CpuBackend:
             return _finish(_call(problem).run, problem.outputs)
         out, lse = _finish(_call(problem).run_direct, replace(problem.outputs, dtype=torch.float32))
         return saturated(out, problem.out_dtype).to(problem.out_dtype), lse
+
+    def run_within(
+        self,
+        problem: Problem,
+        tolerance: float,
+        precisions: list[str],
+        picture: torch.Tensor | None = None,
+    ) -> Measured | None:
+        """A picture, bytes [batch, heads, rows, columns], gets 1 where scores were computed."""
+        if why_not_honoured(problem.options, _SPARSE_OPTIONS) or _reads_directly(problem):
+            return None
+        out, lse = problem.outputs.allocate()
+        steps = RECIPES_WITHIN if "auto" in precisions else RECIPES_WITHIN[-1:]
+        recipes = [recipe[:3] for _, recipe in steps]
+        heads = _call(problem).run_within(
+            capsule(out), tolerance, recipes, capsule(picture), machine.threads()
+        )
+        if heads is None:
+            return None
+        errors, computed, visible, widths = zip(*heads, strict=True)
+        density = sum(computed) / max(1.0, sum(visible))
+        return Measured((out, lse), steps[max(widths)][0], density, max(errors))
 
     def pack(self, problem: Problem) -> Packed:
         if _reads_directly(problem):

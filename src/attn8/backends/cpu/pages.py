@@ -10,7 +10,10 @@ from attn8.backends.cpu.backend import capsule, sinks_of
 from attn8.numerics.page_codes import Layout
 from attn8.spec.problem import Problem
 
-HONOURED = frozenset({"mask", "left", "right", "bottom_right", "softcap", "sinks", "return_lse"})
+# Reading in place rounds nothing, and so adds no error to that of the pages.
+HONOURED = frozenset(
+    {"mask", "left", "right", "bottom_right", "softcap", "sinks", "return_lse", "tolerance"}
+)
 
 Tables = tuple[_native.PageTable, _native.PageTable]
 

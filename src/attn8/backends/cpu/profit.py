@@ -102,6 +102,9 @@ _COSTS = {
 _WRITING_OUT = Cost(200e3, 0, 0, 0, 3.0, 0)
 _BUILDING_A_MASK = Cost(50e3, 0, 0, 0, 0.3, 0)
 _CONVERTING = Cost(100e3, 0, 2.0, 3.0, 0, 0)
+# What a tolerance adds: copying the tokens, and as much as this many rows of exact attention.
+_ARRANGING = Cost(0, 20e3, 0.7, 0.7, 0, 0)
+_MEASURING_ROWS = 48
 
 
 def why_unprofitable(problem: Problem, isa: str) -> str | None:
@@ -113,13 +116,14 @@ def why_unprofitable(problem: Problem, isa: str) -> str | None:
         return None  # Exact attention would first make float copies of them.
     converts = problem.quantized or problem.cos is not None
     traits = problem.fits_sdpa, converts, problem.query.data.dtype, problem.precision
-    return _why_slower(Sizes.of(problem), *traits, isa)
+    return _why_slower(Sizes.of(problem), *traits, problem.tolerance is not None, isa)
 
 
 @functools.lru_cache(maxsize=256)
 def _why_slower(
-    sizes: Sizes, fits_sdpa: bool, converts: bool, dtype: torch.dtype, precision: str, isa: str
-) -> str | None:
+    sizes: Sizes, fits_sdpa: bool, converts: bool, dtype: torch.dtype, precision: str,
+    is_measured: bool, isa: str,
+) -> str | None:  # fmt: skip
     exact, narrow, wide = _COSTS[isa]
     by_torch = sizes.amounts(by_torch=True)
     on_top = 0.0
@@ -130,6 +134,9 @@ def _why_slower(
     if converts:
         on_top += _time(by_torch, _CONVERTING)
     own_time = _time(sizes.amounts(by_torch=False), wide if precision == "int16" else narrow)
+    if is_measured:
+        sample = sizes._replace(queries=_MEASURING_ROWS, behind=None, ahead=None)
+        own_time += _time(sample.amounts(by_torch=True), exact) + _time(by_torch, _ARRANGING)
     time_to_beat = _MARGIN * own_time + _COLD_START - on_top
     if _time(by_torch, exact) < time_to_beat:
         return TOO_SMALL

@@ -1,0 +1,28 @@
+// The fastest attention whose error on each head, measured on a sample of rows, is within a bound.
+#pragma once
+
+#include <optional>
+
+#include "core/team.h"
+
+namespace attn8 {
+
+struct Tolerance {
+  double error;
+  std::vector<Recipe> recipes;  // To try, coarsest first.
+  // If given, [batch, head, rows, columns] of bytes: 1 where the sorted scores were computed.
+  Array picture;
+};
+
+struct HeadOutcome {
+  double error = 0;                  // Above the tolerance if even the last recipe missed it.
+  double computed = 0, visible = 0;  // Scores.
+  int recipe = 0;
+};
+
+// One for each query head of each batch item. Nothing if the call has an option other than
+// causality and padding, or a token that is not finite.
+std::optional<std::vector<HeadOutcome>> run_within(const Problem&, const Outputs&, const Tolerance&,
+                                                   Threads);
+
+}  // namespace attn8
