@@ -82,7 +82,7 @@ def whole_model():
     want, *others = (each(**inputs)[0] for each in models.values())
     cosines = [f"{torch.cosine_similarity(x, want, dim=-1).mean():.5f}" for x in others]
     runs = {name: partial(each, **inputs) for name, each in models.items()}
-    race(f"token cosines {', '.join(cosines)}", 3, **runs)
+    race(f"token cosines {', '.join(cosines)}", 7, **runs)
 
 
 def recall():

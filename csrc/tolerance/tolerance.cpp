@@ -15,7 +15,7 @@ namespace attn8 {
 namespace {
 
 // Shares of the tolerance. They leave room for what a sample misses.
-constexpr double kMostRounding = 0.86;  // Above this, the next recipe takes over.
+constexpr double kMostRounding = 0.9;  // Above this, the next recipe takes over.
 constexpr double kAim = 0.94;
 constexpr double kMostForAKey = 2;  // Of its row's weight, if it is to be pooled.
 
