@@ -51,7 +51,8 @@ def test_version_1_opens_applies_and_saves_whole(tmp_path):
         model(X)
     assert [call.precision for call in calls] == ["int8", "exact"]
     attn8.Plan.load(STORED).save(tmp_path / "plan.json")
-    assert json.loads((tmp_path / "plan.json").read_text()) == json.loads(STORED.read_text())
+    migrated = json.loads(STORED.read_text()) | {"version": 2, "tolerances": {}}
+    assert json.loads((tmp_path / "plan.json").read_text()) == migrated
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -63,7 +64,7 @@ def test_a_plan_saved_on_windows_opens(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "upgrade"),
+        ('"version": 1', '"version": 3', "upgrade"),
         ('"layers.0": "int8"', '"layers.0": "int4"', "int4"),
         ('"layers.0": "int8"', '"layers.1": "int8"', "twice"),
         ('"budget"', '"budgte"', "budgte"),
