@@ -11,6 +11,11 @@ from attn8.spec.problem import Problem
 Tensors = tuple[torch.Tensor, torch.Tensor]
 
 TOO_SMALL = "too small to repay quantizing"
+LOST_THE_RACE = "SDPA was as fast on this GPU"
+
+
+class KernelError(RuntimeError):
+    """A kernel has turned out to be unusable for a call, which can still run exactly."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Backend(Protocol):
         """Why this problem cannot run."""
 
     def unprofitable(self, problem: Problem) -> str | None:
-        """Why exact attention would be faster."""
+        """Why exact attention would be faster. Like `run` and `pack`, it may raise KernelError."""
 
     def run(self, problem: Problem) -> Tensors:
         """The output and the LSE, as `problem.outputs` describes them."""

@@ -96,9 +96,11 @@ def _hardware(device: torch.device, kernel: str) -> str:
 
 
 def path_for(device: torch.device, kernel: str) -> Path:
-    import platformdirs
+    folder = os.environ.get("ATTN8_CACHE_DIR")
+    if not folder:
+        import platformdirs
 
-    folder = os.environ.get("ATTN8_CACHE_DIR") or platformdirs.user_cache_dir("attn8")
+        folder = platformdirs.user_cache_dir("attn8")
     digest = hashlib.sha256(_hardware(device, kernel).encode()).hexdigest()[:12]
     return Path(folder, f"tuning-{kernel}-{digest}.json")
 

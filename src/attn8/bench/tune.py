@@ -8,6 +8,7 @@ import torch
 
 from attn8.backends import tuning
 from attn8.backends.cpu.backend import SCHEDULES as CPU_SCHEDULES
+from attn8.backends.protocol import KernelError
 from attn8.backends.triton.backend import SCHEDULES as GPU_SCHEDULES
 from attn8.bench.config import KernelCase
 from attn8.bench.kernel import generate
@@ -55,9 +56,7 @@ def tune_case(
         candidate = {"schedule": list(schedule)}
         try:
             identical = torch.equal(run(candidate).view(torch.uint8), want)
-        except Exception as error:
-            if type(error).__name__ != "OutOfResources":  # Triton's, for a tile that does not fit.
-                raise
+        except KernelError:  # The tile does not fit.
             continue
         if (
             identical

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from attn8.numerics import page_codes
@@ -34,6 +35,14 @@ class Page:
 
         return native_page(self.data, self.bits, self.layout)
 
+    @functools.cached_property
+    def addresses(self) -> np.ndarray:
+        """[head, 3]: where its header and its body are, and its bits."""
+        bits, start = np.array(self.bits, np.int64), self.data.data_ptr()
+        headers = start + self.layout.header_bytes * np.arange(len(bits) + 1, dtype=np.int64)
+        bodies = headers[-1] + self.layout.body_bytes(1) * (bits.cumsum() - bits)
+        return np.stack([headers[:-1], bodies, bits], 1)
+
 
 @dataclass(frozen=True, eq=False)
 class Shelf:
@@ -49,6 +58,12 @@ class Shelf:
         from attn8.backends.cpu.pages import native_table
 
         return native_table([[page.native for page in pages] for pages in self.items])
+
+    @functools.cached_property
+    def addresses(self) -> torch.Tensor:
+        """[batch, page, head, 3], on the pages' device."""
+        table = np.array([[page.addresses for page in pages] for pages in self.items])
+        return torch.from_numpy(table).to(self.items[0][0].data.device)
 
     @functools.cached_property
     def blocks_by_bits(self) -> Counter[int]:

@@ -1,14 +1,17 @@
 """Attention over what a cache held at one moment."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from attn8.backends.candidates import load_backend
-from attn8.backends.protocol import Tensors
+from attn8.backends.protocol import KernelError, Tensors
+from attn8.cache import on_gpu
+from attn8.cache.in_place import are_few, reader_for
 from attn8.cache.store import Contents, Store
 from attn8.dispatch import op
 from attn8.dispatch.attention import shaped, solve
@@ -18,13 +21,13 @@ from attn8.dispatch.record import BY_CHOICE, Call, note, recorders
 from attn8.numerics.page_codes import PAGE
 from attn8.spec.checks import check_method
 from attn8.spec.describe import describe
-from attn8.spec.options import why_not_honoured
 from attn8.spec.problem import Operand, Problem, saturated
 from attn8.torch_private import in_forward_differentiation, is_traced, is_transformed
 
 FLOAT_COPY = "the model's own code read the cache as floats"
 
-_IN_PLACE_PRECISIONS = ("auto", "int8", "int16")
+Result = TypeVar("Result")
+
 _AS_HELD = "as held"  # In place of a precision: record the formats of the keys.
 _FORMATS = {4: "int4", 8: "int8", 16: "int16", 32: "float32"}
 
@@ -35,6 +38,22 @@ def _cpu_pages() -> ModuleType:
     from attn8.backends.cpu import pages
 
     return pages
+
+
+def _fill(
+    out: torch.Tensor, query: torch.Tensor, contents: Contents, *args: Any, **options: Any
+) -> float:
+    keys, values, open_keys, open_values, _ = contents
+    tables = keys.native, values.native
+    noise: float = _cpu_pages().attend(query, tables, open_keys, open_values, out, *args, **options)
+    return noise
+
+
+def _read_on_cpu(problem: Problem, contents: Contents) -> tuple[Tensors, float]:
+    out, lse = replace(problem.outputs, dtype=torch.float32).allocate()
+    options = _cpu_pages().options_of(problem, lse)
+    noise = _fill(out, problem.query.data, contents, problem.scale, problem.mask, **options)
+    return (saturated(out, problem.out_dtype).to(problem.out_dtype), lse), noise
 
 
 class Reading:
@@ -69,15 +88,15 @@ class Reading:
             or in_forward_differentiation()
         ):
             return None
-        pages = _cpu_pages()
         try:
             batch, heads, queries, width = query.shape
             _, key_heads, _, value_width = open_values.shape
-            is_few = pages.are_few(queries, heads // key_heads, self.contents.length)
+            is_few = are_few(queries, heads // key_heads, self.contents.length)
             if not (is_few and (grouped is True or (grouped is False and heads == key_heads))):
                 return None
             out = query.new_empty((batch, heads, queries, value_width), dtype=torch.float32)
-            self._read_in_place(query, out, width**-0.5 if scale is None else scale, mask)
+            scale = width**-0.5 if scale is None else scale
+            self._read_in_place(lambda x: (None, _fill(out, query, x, scale, mask)), query, scale)
         except (TypeError, ValueError, RuntimeError, BufferError, ZeroDivisionError):
             return None
         if caller is not None or recorders.open:
@@ -132,12 +151,8 @@ class Reading:
     def _solve(self, problem: Problem, backend: str | None, caller: Caller | None) -> Tensors:
         query = problem.query.data
         is_plain = not op.is_needed(problem) and training_reason(problem) is None
-        if is_plain and self._can_read_in_place(problem, backend):
-            out, lse = replace(problem.outputs, dtype=torch.float32).allocate()
-            options = _cpu_pages().options_of(problem, lse)
-            self._read_in_place(query, out, problem.scale, problem.mask, **options)
-            self._note(Decision(load_backend("cpu"), _AS_HELD), query.shape, caller)
-            return saturated(out, problem.out_dtype).to(problem.out_dtype), lse
+        if is_plain and (result := self._solve_in_place(problem, backend, caller)):
+            return result
         if not torch.compiler.is_compiling():
             self.queries = None if is_transformed() else (query, problem.scale)
             self._meet_queries()
@@ -153,39 +168,41 @@ class Reading:
         if not is_plain:
             return solve(floats, backend, caller)
         decision = decide(floats, backend)
-        result = decision.run(floats)
         if caller is not None and decision.reason not in UNREMARKABLE:
             caller.warn(decision.reason or "")
+        result = decision.run(floats, None if caller is None else caller.warn)
         if self._reads_pages and problem.precision == "auto":
             decision.precision = _AS_HELD
         self._note(decision, query.shape, caller, self._reads_pages)
         return result
 
-    def _can_read_in_place(self, problem: Problem, backend: str | None) -> bool:
-        if problem.device.type != "cpu" or backend not in (None, "cpu"):
-            return False
-        pages = _cpu_pages()
-        return bool(
-            problem.precision in _IN_PLACE_PRECISIONS
-            and pages.are_few(problem.queries, problem.group, problem.keys)
-            and problem.key.data.shape[:2] == self.contents.open_keys.shape[:2]
-            and not problem.empty
-            and why_not_honoured(problem.options, pages.HONOURED) is None
-            and load_backend("cpu").unsupported(problem) is None
-        )
+    def _solve_in_place(
+        self, problem: Problem, backend: str | None, caller: Caller | None
+    ) -> Tensors | None:
+        query, reader = problem.query.data, reader_for(problem, self.contents, backend)
+        if reader is None:
+            return None
+        read = functools.partial(_read_on_cpu if reader == "cpu" else on_gpu.read, problem)
+        try:
+            result = self._read_in_place(read, query, problem.scale)
+        except KernelError as failure:
+            on_gpu.warn_of_float_copies(str(failure))
+            return None
+        self._note(Decision(load_backend(reader), _AS_HELD), query.shape, caller)
+        return result
 
     def _read_in_place(
-        self, query: torch.Tensor, out: torch.Tensor, scale: float, *args: Any, **options: Any
-    ) -> None:
-        keys, values, open_keys, open_values, _ = contents = self.contents
-        rest = (open_keys, open_values, out, scale, *args)
-        noise = _cpu_pages().attend(query, (keys.native, values.native), *rest, **options)
+        self, read: Callable[[Contents], tuple[Result, float]], query: torch.Tensor, scale: float
+    ) -> Result:
+        """Reads again if the noise that `read` reports has widened some keys."""
+        contents = self.contents
+        result, noise = read(contents)
         self.has_met_queries = True
         if not self.store.accepts(contents, noise):
             self._meet(query, scale)
             if self.contents is not contents:
-                tables = self.contents.keys.native, values.native
-                _cpu_pages().attend(query, tables, *rest, **options)
+                result = read(self.contents)[0]
+        return result
 
     def _meet(self, query: torch.Tensor, scale: float) -> None:
         self.contents = self.store.meet(self.contents, query, scale)

@@ -3,15 +3,17 @@
 It depends on the call, the options and the machine. Earlier calls and record() play no part.
 """
 
+import functools
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
 import torch
 
 from attn8.backends.candidates import CANDIDATES, load_backend
-from attn8.backends.protocol import TOO_SMALL, Backend, Tensors
+from attn8.backends.protocol import LOST_THE_RACE, TOO_SMALL, Backend, KernelError, Packed, Tensors
 from attn8.backends.tuning import MEASURED_SLOWER
 from attn8.dispatch.tolerance import run_within
 from attn8.numerics.exact import exact
@@ -24,13 +26,16 @@ from attn8.torch_private import in_differentiated_function, is_jit_tracing, run_
 _FEWEST_QUERIES = 16
 # Of all heads. With fewer, exact attention is over before a kernel has started.
 _FEWEST_SCORES = 1 << 16
+_TIGHTEST = min(LEAST_ERRORS.values())
 
 TOO_FEW_QUERIES = "too few queries to repay quantizing"
 GRADIENTS = "gradients are needed (use torch.no_grad() for inference)"
 TOO_TIGHT = "no low precision meets the tolerance"
 _EMPTY = "the tensors are empty"
 # The reasons that nobody needs to be warned of. None stands for exact attention by choice.
-UNREMARKABLE = (None, TOO_FEW_QUERIES, TOO_SMALL, MEASURED_SLOWER, _EMPTY)
+UNREMARKABLE = (None, TOO_FEW_QUERIES, TOO_SMALL, MEASURED_SLOWER, LOST_THE_RACE, _EMPTY)
+
+Warn = Callable[[str], None]
 
 
 @dataclass(slots=True)
@@ -41,7 +46,8 @@ class Decision:
     precision: str = "exact"
     reason: str | None = None
     is_forced: bool = False  # Whether the caller named the backend.
-    # With a tolerance, `run` sets these, and may change the first three.
+    has_failed: bool = False  # Whether the reason is a fault of a kernel, which is always told.
+    # With a tolerance, `run` sets these. It changes the first three if the backend gives way.
     density: float = 1.0
     estimated_error: float | None = None
 
@@ -49,16 +55,20 @@ class Decision:
         same = problem.precision == self.precision
         return problem if same else replace(problem, precision=self.precision)
 
-    def run(self, problem: Problem) -> Tensors:
+    def run(self, problem: Problem, warn: Warn | None = None) -> Tensors:
+        """`warn` hears a reason for exact attention that only running shows."""
         if self.backend is not None and not problem.empty:
-            if problem.tolerance is None:
-                return self.backend.run(self.settled(problem))
-            if measured := run_within(self.backend, self.settled(problem), problem.tolerance):
-                result, self.precision, self.density, self.estimated_error = measured
-                return result
-            if self.is_forced:
-                raise refusal(self.backend.name, TOO_TIGHT)
-            self.backend, self.precision, self.reason = None, "exact", TOO_TIGHT
+            try:
+                if problem.tolerance is None:
+                    return self.backend.run(self.settled(problem))
+                if measured := run_within(self.backend, self.settled(problem), problem.tolerance):
+                    result, self.precision, self.density, self.estimated_error = measured
+                    return result
+                self._give_way(TOO_TIGHT, warn)
+            except KernelError as failure:
+                self._give_way(str(failure), warn, has_failed=True)
+        if self.has_failed and warn is None:
+            _warn_once(self.reason)
         try:
             return problem.outputs.adopt(*exact(problem, may_read_values=True))
         except RuntimeError as error:
@@ -67,6 +77,28 @@ class Decision:
             raise MemoryError(
                 f"no memory for an output of shape {problem.outputs.shape}"
             ) from error
+
+    def pack(self, problem: Problem) -> Packed | None:
+        """None if the backend gives way."""
+        assert self.backend is not None
+        try:
+            return self.backend.pack(self.settled(problem))
+        except KernelError as failure:
+            self._give_way(str(failure), None, has_failed=True)
+            return None
+
+    def _give_way(self, reason: str, warn: Warn | None, has_failed: bool = False) -> None:
+        if self.is_forced and self.backend is not None:
+            raise refusal(self.backend.name, reason)
+        self.backend, self.precision, self.reason = None, "exact", reason
+        self.has_failed = has_failed
+        if warn is not None:
+            warn(reason)
+
+
+@functools.cache
+def _warn_once(reason: str | None) -> None:
+    warnings.warn(f"attn8 runs exact attention: {reason}", RuntimeWarning, stacklevel=2)
 
 
 def why_short(query: Sequence[int], keys: int, precision: str, requested: str | None) -> str | None:
@@ -99,23 +131,27 @@ def decide(problem: Problem, requested: str | None, may_train: bool = True) -> D
 
 
 def _first_candidate(problem: Problem, requested: str | None) -> Decision:
-    reason: str | None = f"no kernel runs on {problem.device.type}"
-    for name in (requested,) if requested else CANDIDATES.get(problem.device.type, ()):
+    device, options, reason = problem.device, problem.options, None
+    for name in (requested,) if requested else CANDIDATES.get(device.type, ()):
         backend = load_backend(name)
         decision = Decision(backend, backend.precision_for(problem), is_forced=bool(requested))
         reason = (
-            backend.unavailable(problem.device)
-            or why_not_honoured(problem.options, backend.honours | {"tolerance"})
+            backend.unavailable(device)
+            or (why_not_honoured(options, backend.honours | {"tolerance"}) if options else None)
             or backend.unsupported(problem)
-            or (TOO_TIGHT if (problem.tolerance or 1) <= min(LEAST_ERRORS.values()) else None)
+            or (TOO_TIGHT if (problem.tolerance or 1) <= _TIGHTEST else None)
         )
         if reason and requested:
             raise refusal(requested, reason)
         if not reason and not requested:
-            reason = _EMPTY if problem.empty else backend.unprofitable(decision.settled(problem))
+            try:
+                settled = decision.settled(problem)
+                reason = _EMPTY if problem.empty else backend.unprofitable(settled)
+            except KernelError as failure:
+                return Decision(reason=str(failure), has_failed=True)
         if not reason:
             return decision
-    return Decision(reason=reason)
+    return Decision(reason=reason or f"no kernel runs on {device.type}")
 
 
 def refusal(backend: str, reason: str) -> ValueError:

@@ -6,7 +6,7 @@ import torch
 
 from attn8.backends.protocol import Tensors
 from attn8.dispatch.caller import Caller
-from attn8.dispatch.decide import TOO_TIGHT, UNREMARKABLE, decide
+from attn8.dispatch.decide import UNREMARKABLE, decide
 from attn8.dispatch.record import note_decision
 from attn8.spec.problem import OPTIONS, Operand, Problem
 from attn8.torch_private import is_traced
@@ -69,9 +69,7 @@ def _decide_and_run(problem: Problem, backend: str | None, caller: Caller | None
     decision = decide(problem, backend, may_train=False)
     if caller is not None and decision.reason not in UNREMARKABLE:
         caller.warn(decision.reason or "")
-    result = decision.run(problem)
-    if caller is not None and decision.reason == TOO_TIGHT:
-        caller.warn(TOO_TIGHT)
+    result = decision.run(problem, None if caller is None else caller.warn)
     note_decision(decision, problem, caller)
     return result
 

@@ -44,12 +44,12 @@ def prepare(query: Input, key: Input, value: Input, *args: Any, **kwargs: Any) -
         raise ValueError(f"prepare is for inference, but {reason}; call attn8.attention instead")
 
     decision = decide(problem, backend)
-    if decision.backend is None or problem.empty or problem.tolerance is not None:
-        packed = packed_result(decision.run(problem))
-    else:
+    packed = None
+    if decision.backend is not None and not problem.empty and problem.tolerance is None:
         copies: dict[str, Any] = {
             name: compact(x.detach()).clone().expand(x.shape)
             for name, x in problem.option_tensors.items()
         }
-        packed = decision.backend.pack(replace(decision.settled(problem), **copies))
+        packed = decision.pack(replace(problem, **copies))
+    packed = packed or packed_result(decision.run(problem))
     return Prepared(packed, call_of(decision, problem, None), leading, problem.return_lse)

@@ -53,7 +53,7 @@ def _is_plain_mask(mask: Any, query: torch.Tensor, keys: int) -> bool:
         return False
     batch, heads, queries, _ = query.shape
     return (
-        mask.is_cpu
+        mask.device == query.device
         and mask.dtype in (torch.bool, query.dtype)
         and mask.shape[1:] in ((1, queries, keys), (heads, queries, keys), (1, 1, keys))
         and mask.shape[0] in (1, batch)

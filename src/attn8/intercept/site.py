@@ -124,9 +124,7 @@ class Site:
             self.caller.warn(decision.reason or "")
         result = None
         if decision.backend is not None:
-            result = decision.run(problem)
-            if decision.reason is not None:  # Only running has shown it.
-                self.caller.warn(decision.reason)
+            result = decision.run(problem, self.caller.warn)
         note_decision(decision, problem, self.caller)
         return result
 

@@ -20,14 +20,14 @@ from attn8.torch_private import is_unwritten, mark_unwritten, move_to_own_memory
 class _Packs:
     address: int
     earlier_memory: Any = None  # A view from outside torch may still point into it.
-    by_view: dict[tuple[Any, ...], _native.Linear] = field(default_factory=dict)
+    by_view: dict[tuple[Any, ...], "_native.Linear"] = field(default_factory=dict)
 
 
 _lock = threading.Lock()
 _packs: "weakref.WeakKeyDictionary[torch.UntypedStorage, _Packs]" = weakref.WeakKeyDictionary()
 
 
-def packed(weight: torch.Tensor, transposed: bool, isa: str) -> _native.Linear | None:
+def packed(weight: torch.Tensor, transposed: bool, isa: str) -> "_native.Linear | None":
     """None if writes to this weight could not be noticed."""
     storage = weight.untyped_storage()
     view = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, transposed, isa

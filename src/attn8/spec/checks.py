@@ -69,6 +69,8 @@ def checked_softcap(softcap: object) -> float | None:
 
 
 def checked_dropout(dropout_p: object) -> float:
+    if type(dropout_p) is float and dropout_p == 0:
+        return 0.0
     probability = finite_number("dropout_p", dropout_p)
     if not 0 <= probability <= 1:
         raise ValueError(f"dropout_p={probability} must be between 0 and 1")

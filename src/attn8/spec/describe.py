@@ -45,7 +45,7 @@ def describe(
     left, right = checks.reach(window, is_causal)
 
     if out_dtype is None and are_usual(query, key, value, enable_gqa):
-        operands = [Operand(x) for x in (query, key, value)]  # type: ignore[arg-type]
+        operands = [Operand(query), Operand(key), Operand(value)]  # type: ignore[arg-type]
         dtype, leading = operands[0].data.dtype, tuple(operands[0].data.shape[:2])
     else:
         operands, dtype, leading = _conformed(query, key, value, enable_gqa, out_dtype)
@@ -90,8 +90,13 @@ def are_usual(query: Any, key: Any, value: Any, enable_gqa: bool) -> bool:
         )
         and query.dtype is key.dtype is value.dtype in checks.FLOAT_DTYPES
         and query.layout is key.layout is value.layout is torch.strided
-        and (query.is_cpu and key.is_cpu and value.is_cpu)
-        and not torch.is_autocast_enabled("cpu")
+        and (
+            (key.is_cpu and value.is_cpu and not torch.is_autocast_enabled("cpu"))
+            if query.is_cpu
+            else query.is_cuda
+            and query.device == key.device == value.device
+            and not torch.is_autocast_enabled("cuda")
+        )
     )
 
 

@@ -127,10 +127,10 @@ class Problem:
             return True
         if not torch.is_grad_enabled():
             return False
-        tensors: list[torch.Tensor | None] = list(self.option_tensors.values())
+        tensors = [getattr(self, name) for name in _TENSOR_OPTIONS]
         for operand in self.operands:
             tensors += [operand.data, operand.descale]
-        return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        return True in [tensor.requires_grad for tensor in tensors if tensor is not None]
 
     @property
     def outputs(self) -> "Outputs":
@@ -142,6 +142,7 @@ class Problem:
 
 
 OPTIONS = declared_in(Problem)
+_TENSOR_OPTIONS = tuple(each.name for each in OPTIONS if each.is_tensor)
 
 
 @dataclass(slots=True)

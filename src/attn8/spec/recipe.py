@@ -34,9 +34,6 @@ RECIPES_WITHIN = (
     ("int16", FINEST._replace(scores="int8")),
 )
 
-# On a GPU, auto's weights and values are FP8, and use up the rest of the error that it allows.
-NOISE_LIMIT_BESIDE_FP8 = 0.03
-
 # A key whose bias is this low for every query may be padding, and stays out of the statistics.
 PADDING_BIAS = -1000.0
 

@@ -101,12 +101,12 @@ def _reads_directly(problem: Problem) -> bool:
     )
 
 
-def _call(problem: Problem) -> _native.Call:
+def _call(problem: Problem) -> "_native.Call":
     query_offsets, key_offsets = read_offsets(problem)
     isa = machine.selected()
     return _native.Call(
         isa,
-        machine.PRECISIONS[problem.precision],
+        machine.native_precision(problem.precision),
         _data(problem.query),
         _data(problem.key),
         _data(problem.value),

@@ -12,15 +12,15 @@ from attn8.backends.cpu import _native
 from attn8.numerics.metrics import relative_error
 from attn8.spec.recipe import FINEST, PADDING_BIAS, RECIPES
 
-PRECISIONS = {
-    name: _native.Precision(
-        usual=recipe[:3],
-        fewest_outputs=recipe.fewest_outputs,
+
+@functools.cache
+def native_precision(name: str) -> "_native.Precision":
+    return _native.Precision(
+        usual=RECIPES[name][:3],
+        fewest_outputs=RECIPES[name].fewest_outputs,
         for_few_outputs=FINEST[:3],
         padding_bias=PADDING_BIAS,
     )
-    for name, recipe in RECIPES.items()
-}
 
 
 @functools.cache
@@ -67,7 +67,7 @@ def _self_check(isa: str) -> str | None:
     def run(kernel: str, precision: str) -> torch.Tensor:
         out = torch.empty_like(inputs[0])
         query, key, value = map(to_dlpack, inputs)
-        call = _native.Call(kernel, PRECISIONS[precision], query, key, value, scale=0.1)
+        call = _native.Call(kernel, native_precision(precision), query, key, value, scale=0.1)
         call.run(to_dlpack(out), None, 1)
         return out
 

@@ -10,17 +10,7 @@ from attn8.backends.cpu.backend import capsule, sinks_of
 from attn8.numerics.page_codes import Layout
 from attn8.spec.problem import Problem
 
-# Reading in place rounds nothing, and so adds no error to that of the pages.
-HONOURED = frozenset(
-    {"mask", "left", "right", "bottom_right", "softcap", "sinks", "return_lse", "tolerance"}
-)
-
 Tables = tuple[_native.PageTable, _native.PageTable]
-
-
-def are_few(queries: int, group: int, keys: int) -> bool:
-    """With more, it is faster to decode the pages once for the flash kernel."""
-    return 0 < queries * group <= 256 and queries <= max(16, keys // 4)
 
 
 def native_page(data: torch.Tensor, bits: tuple[int, ...], layout: Layout) -> _native.Page:

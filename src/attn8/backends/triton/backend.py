@@ -1,18 +1,24 @@
 """Decides whether the Triton kernels can and should run. Triton is imported on first use."""
 
-import contextlib
 import importlib.util
 import os
 import warnings
-from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import AbstractContextManager
 
 import torch
 
 from attn8.backends import tuning
-from attn8.backends.protocol import TOO_SMALL, Packed, Tensors, unsupported_by_kernels
-from attn8.backends.triton.tiles import CHIPS, Tile, architecture_of
-from attn8.numerics.emulation import emulate
+from attn8.backends.protocol import (
+    LOST_THE_RACE,
+    TOO_SMALL,
+    KernelError,
+    Packed,
+    Tensors,
+    unsupported_by_kernels,
+)
+from attn8.backends.triton import verdict
+from attn8.backends.triton.tiles import CHIPS, Target, Tile, architecture_of
+from attn8.numerics.exact import exact
 from attn8.numerics.metrics import relative_error
 from attn8.spec.problem import Operand, Problem
 
@@ -21,10 +27,10 @@ SCHEDULES = ((64, 4, 2), (64, 4, 3), (128, 4, 2), (128, 8, 2), (128, 8, 3))
 
 _LARGEST_HEAD = 256
 _LONGEST = 2**28
-# Estimates, not measurements: below these, seven launches and a pass over the inputs cannot pay.
+# Estimates, not measurements: below these, three launches and a pass over the inputs cannot pay.
 _FEWEST_TOKENS = 2048
 _FEWEST_PRODUCTS = 2**35
-_SELF_CHECK_BOUNDS = {"auto": 0.06, "int16": 0.006}
+_SELF_CHECK_BOUNDS = {"auto": 0.04, "int16": 0.006}
 
 
 def _interpreted() -> bool:
@@ -39,13 +45,15 @@ class TritonBackend:
     )
 
     def __init__(self) -> None:
+        self._is_interpreted = _interpreted()
         self._verdicts: dict[torch.device, str | None] = {}
+        self._failed_kinds: dict[tuple[torch.device, str], str] = {}
 
     def precision_for(self, problem: Problem) -> str:
         return problem.precision
 
     def kernel(self, device: torch.device) -> str:
-        return "interpreter" if _interpreted() else architecture_of(device)
+        return "interpreter" if self._is_interpreted else architecture_of(device)
 
     def unavailable(self, device: torch.device) -> str | None:
         if device in self._verdicts:
@@ -58,10 +66,10 @@ class TritonBackend:
             return f"there is no kernel for {architecture_of(device)}"
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return "the first call on a device must come before a CUDA graph is captured"
-        verdict = self._verdicts[device] = self._self_check(device)
-        if verdict is not None:
-            warnings.warn(f"attn8's GPU kernels are OFF on {device}: {verdict}", RuntimeWarning, 1)
-        return verdict
+        fault = self._verdicts[device] = self._self_check(device)
+        if fault is not None:
+            warnings.warn(f"attn8's GPU kernels are OFF on {device}: {fault}", RuntimeWarning, 1)
+        return fault
 
     def unsupported(self, problem: Problem) -> str | None:
         if max(problem.queries, problem.keys) > _LONGEST:
@@ -69,35 +77,45 @@ class TritonBackend:
         return unsupported_by_kernels(problem, _LARGEST_HEAD)
 
     def unprofitable(self, problem: Problem) -> str | None:
-        return tuning.overrule(problem, self.kernel(problem.device), self._by_estimate(problem))
-
-    def _by_estimate(self, problem: Problem) -> str | None:
+        kernel = self.kernel(problem.device)
         if problem.precision == "fp8" or problem.query_offsets is not None:
-            return None
+            return tuning.overrule(problem, kernel, None)
         if problem.quantized or (problem.queries >= 64 and not problem.fits_sdpa):
             return None
-        if problem.precision == "int16" and problem.query.data.dtype != torch.float32:
-            return "SDPA multiplies 16-bit floats already"
-        products = problem.query.data.numel() * problem.keys
-        if min(problem.queries, problem.keys) < _FEWEST_TOKENS or products < _FEWEST_PRODUCTS:
-            return TOO_SMALL
-        return None
+        if reason := _why_hopeless(problem):
+            return tuning.overrule(problem, kernel, reason)
+        if (reason := tuning.overrule(problem, kernel, LOST_THE_RACE)) != LOST_THE_RACE:
+            return reason
+        return self._why_slower(problem, kernel)
+
+    def _why_slower(self, problem: Problem, kernel: str) -> str | None:
+        kind = problem.device, verdict.kind_of(problem)
+        if kind not in self._failed_kinds:
+            try:
+                return verdict.why_slower(problem, kernel, self.run)
+            except KernelError as failure:
+                self._failed_kinds[kind] = str(failure)
+        raise KernelError(self._failed_kinds[kind])
+
+    def target(self, problem: Problem) -> Target:
+        kernel = self.kernel(problem.device)
+        tuned = tuning.schedule(problem, kernel, SCHEDULES)
+        # The interpreter stands in for the chip that has every format.
+        interpreted = kernel == "interpreter"
+        return Target("sm_90" if interpreted else kernel, interpreted, tuned and Tile(*tuned))
 
     def run(self, problem: Problem) -> Tensors:
-        return self.pack(problem).run()
+        from attn8.backends.triton import launch
+
+        with _on(problem.device):
+            return launch.run(problem, self.target(problem))
 
     def pack(self, problem: Problem) -> Packed:
         from attn8.backends.triton import launch
 
         device = problem.device
-        # The interpreter stands in for the chip that has every format.
-        target = launch.Target(
-            "sm_90" if _interpreted() else architecture_of(device), _interpreted()
-        )
-        if tuned := tuning.schedule(problem, self.kernel(device), SCHEDULES):
-            target.tile = Tile(*tuned)
         with _on(device):
-            packed = launch.pack(problem, target)
+            packed = launch.pack(problem, self.target(problem))
 
         def run() -> Tensors:
             with _on(device):
@@ -105,35 +123,49 @@ class TritonBackend:
 
         return Packed(run, packed.nbytes)
 
+    def read_pages(
+        self, problem: Problem, tables: Tensors, opened: Tensors
+    ) -> tuple[Tensors, float]:
+        from attn8.backends.triton import pages
+
+        with _on(problem.device):
+            return pages.attend(problem, self.target(problem), tables, opened)
+
     def _self_check(self, device: torch.device) -> str | None:
-        """Runs one narrow and one widened head against the reference backend's finest format."""
+        """A narrow and a widened head, with enough tiles to fill the pipelines of both loops."""
         generator = torch.Generator().manual_seed(0)
-        data = torch.randn(3, 1, 2, 72, 64, generator=generator, dtype=torch.float32, device="cpu")
+        shape = (3, 1, 2, 648, 128)
+        data = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").half()
         data[0, :, 1] *= 8
-        query, key, value = map(Operand, data.half())
-        on_host = Problem(query, key, value, torch.float16, "int16", right=0)
-        want = emulate(on_host)[0]
-        query, key, value = (Operand(x.data.to(device)) for x in on_host.operands)
+
+        def problem(x: torch.Tensor, precision: str) -> Problem:
+            query, key, value = map(Operand, (x[0, :, :, :100], x[1], x[2]))
+            return Problem(query, key, value, x.dtype, precision, right=0, bottom_right=True)
+
+        want = exact(problem(data.float(), "exact"))[0]
         for precision, bound in _SELF_CHECK_BOUNDS.items():
             try:
-                out = self.run(
-                    replace(on_host, query=query, key=key, value=value, precision=precision)
-                )[0]
-                error = max(map(relative_error, out[0].cpu(), want[0]))
+                out = self.run(problem(data.to(device), precision))[0]
+                errors = list(map(relative_error, out[0].cpu(), want[0]))
             except Exception as failure:  # Whatever the compiler or driver raised is the finding.
                 return f"the self-check raised {type(failure).__name__}: {failure}"
-            if error > bound:
-                return f"the self-check of {precision} was off by {error:.1%}"
+            if off := [error for error in errors if not error <= bound]:
+                return f"the self-check of {precision} was off by {max(off):.1%}"
         return None
 
 
-@contextlib.contextmanager
-def _on(device: torch.device) -> Iterator[None]:
+def _why_hopeless(problem: Problem) -> str | None:
+    if problem.precision == "int16" and problem.query.data.dtype != torch.float32:
+        return "SDPA multiplies 16-bit floats already"
+    products = problem.query.data.numel() * problem.keys
+    if min(problem.queries, problem.keys) < _FEWEST_TOKENS or products < _FEWEST_PRODUCTS:
+        return TOO_SMALL
+    return None
+
+
+def _on(device: torch.device) -> AbstractContextManager[None]:
     if not _interpreted():
-        with torch.cuda.device(device):
-            yield
-        return
+        return torch.cuda.device(device)
     from attn8.backends.triton.interpreter import quiet_and_patched
 
-    with quiet_and_patched():
-        yield
+    return quiet_and_patched()

@@ -1,66 +1,79 @@
 """Turns a problem's tensors into kernel arguments, without waiting for the device."""
 
+from collections.abc import Sequence
+
 import torch
 
 from attn8.backends.triton.kernels.arguments import (
-    KEY_TILE,
-    QUERY_SLOT,
     SAMPLE,
+    TILE,
     Axis,
     Extent,
-    Rotary,
     Source,
     Strided,
+    disguised,
 )
 from attn8.numerics.inputs import read_offsets
-from attn8.spec.problem import Operand, Problem
+from attn8.spec.problem import Operand, Problem, compact
 from attn8.spec.recipe import PADDING_BIAS
 
 LONGEST = 2**29  # Token indices, and their sums, are 32-bit. Memory offsets are 64-bit.
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def steps(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    return [0 if n == 1 else step for n, step in zip(shape, strides, strict=True)]
+
+
+def _readable(x: torch.Tensor) -> torch.Tensor:
+    if x.dtype.itemsize == 1 and x.dtype != torch.int8:
+        return x.view(torch.uint8)
+    return x.resolve_neg() if x.is_neg() else x
 
 
 def strided(x: torch.Tensor) -> Strided:
-    if x.dtype == torch.bfloat16:
-        x = x.view(torch.int16)
-    elif x.dtype.itemsize == 1 and x.dtype != torch.int8:
-        x = x.view(torch.uint8)
-    return Strided(x, *(0 if n == 1 else step for n, step in zip(x.shape, x.stride(), strict=True)))
+    x = _readable(x)
+    return Strided(x, *steps(x.shape, x.stride()))
 
 
 def source(operand: Operand) -> Source:
-    descale = None if operand.descale is None else strided(operand.descale)
-    block, data = min(operand.block, LONGEST), operand.data.resolve_neg()
-    return Source(strided(data), descale, block, float(operand.zero_point), data.shape[3])
+    stored = *strided(operand.data), operand.data.shape[3]
+    if operand.descale is None:
+        return Source(*stored)
+    block = int(min(operand.block, LONGEST))
+    return Source(*stored, *strided(operand.descale)[:4], block, float(operand.zero_point))
 
 
-def rotary(problem: Problem) -> Rotary | None:
+def rotary(problem: Problem) -> tuple[Strided | None, Strided | None]:
     if problem.cos is None or problem.sin is None:
-        return None
-    return Rotary(strided(problem.cos.float()), strided(problem.sin.float()), problem.cos.shape[3])
+        return None, None
+    return strided(problem.cos), strided(problem.sin)
+
+
+def sinks(problem: Problem) -> torch.Tensor | None:
+    return None if problem.sinks is None else problem.sinks.float().contiguous()
+
+
+def band(problem: Problem) -> tuple[int, int, int]:
+    left, right = (LONGEST if x is None else min(x, LONGEST) for x in (problem.left, problem.right))
+    return left, right, int(problem.bottom_right)
 
 
 def extent(problem: Problem) -> Extent:
     if problem.query_offsets is not None and problem.query_offsets.is_cpu:
         read_offsets(problem)
     return Extent(
-        _axis(problem, [problem.query], problem.query_offsets, QUERY_SLOT.value),
-        _axis(problem, [problem.key, problem.value], problem.key_offsets, KEY_TILE.value),
+        _axis(problem, [problem.query], problem.query_offsets),
+        _axis(problem, [problem.key, problem.value], problem.key_offsets),
         problem.key.data.shape[1],
         problem.group,
-        LONGEST if problem.left is None else min(problem.left, LONGEST),
-        LONGEST if problem.right is None else min(problem.right, LONGEST),
-        int(problem.bottom_right),
+        *band(problem),
     )
 
 
-def _axis(problem: Problem, operands: list[Operand], given: torch.Tensor | None, size: int) -> Axis:
-    batch, _, tokens, _ = operands[0].data.shape
+def _axis(problem: Problem, operands: list[Operand], given: torch.Tensor | None) -> Axis:
+    (batch, _, tokens, _), size = operands[0].data.shape, TILE.value
     if given is None:
-        return Axis(tokens, None, None, batch * -(-tokens // size))
+        return Axis(disguised(tokens), disguised(batch * -(-tokens // size)))
     offsets = given.to(problem.device, torch.int32).contiguous()
     lengths = offsets.diff()
     valid = (offsets[0] == 0) & (offsets[-1] == tokens) & (lengths >= 0).all()
@@ -74,7 +87,7 @@ def _axis(problem: Problem, operands: list[Operand], given: torch.Tensor | None,
     slots = tokens // size + sequences
     firsts = offsets[:-1] // size + torch.arange(sequences, device=problem.device)
     owners = torch.searchsorted(firsts, torch.arange(slots, device=problem.device), right=True) - 1
-    return Axis(tokens, offsets, owners.int(), slots)
+    return Axis(disguised(tokens), disguised(slots), offsets, owners.int())
 
 
 def mask_summary(problem: Problem) -> tuple[torch.Tensor | None, torch.Tensor | None]:
@@ -82,7 +95,7 @@ def mask_summary(problem: Problem) -> tuple[torch.Tensor | None, torch.Tensor | 
     if problem.mask is None:
         return None, None
     batch, key_heads = problem.key.data.shape[:2]
-    strongest = problem.mask.amax(2)
+    strongest = compact(problem.mask).amax(2)
     if strongest.shape[1] > 1:
         strongest = strongest.unflatten(1, (key_heads, -1)).amax(2)
     strongest = strongest.expand(batch, key_heads, problem.keys)

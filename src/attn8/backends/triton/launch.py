@@ -1,198 +1,191 @@
-"""Allocates the packed buffers and launches the kernels."""
+"""The launches of one call. What depends only on its outline is worked out once."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attn8.backends.protocol import Packed, Tensors
 from attn8.backends.triton import inputs
-from attn8.backends.triton.kernels.arguments import KEY_TILE, QUERY_SLOT, Codes, Recipe, Statistics
+from attn8.backends.triton.compiled import Launch, Launcher, constants
+from attn8.backends.triton.kernels.arguments import TILE, Extent, Loop, Source, Strided, count_of
 from attn8.backends.triton.kernels.flash import attend
-from attn8.backends.triton.kernels.quantize import (
-    QUERY_ROWS,
-    quantize_keys_and_values,
-    quantize_queries,
-)
+from attn8.backends.triton.kernels.masks import WORD, survey_mask
+from attn8.backends.triton.kernels.pack import pack as pack_codes
 from attn8.backends.triton.kernels.statistics import take_statistics
-from attn8.backends.triton.tiles import CHIPS, Tile, tile_for
-from attn8.spec.problem import Problem
+from attn8.backends.triton.tiles import CHIPS, Target, schedule_for
+from attn8.backends.triton.workspace import lay_out, recipe_for
+from attn8.spec.problem import OPTIONS, Problem, compact
 
-_E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
-
-
-def _launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
-    kernel[(programs,)](*args, **options, enable_fp_fusion=True)
+_MOST_CHANNELS = 128  # Of the values, for one program: more sums would not fit the registers.
+_MOST_PLANS = 512
 
 
-@dataclass
-class Target:
-    architecture: str
-    interpreted: bool = False
-    tile: Tile | None = None  # In place of the table's.
-    launch: Callable[..., None] = _launch
+class Held(NamedTuple):
+    """What attend reads. None of it is the caller's Q, K or V."""
+
+    workspace: torch.Tensor
+    extent: Extent
+    mask: Strided | None
+    survey: Strided | None
+    sinks: torch.Tensor | None
 
 
-def keeps_its_codes(problem: Problem) -> bool:
-    """Whether Q, K and V are E4M3 already, with one scale for each tile of keys."""
-    return (
-        all(operand.data.dtype in _E4M3 for operand in problem.operands)
-        and problem.cos is None
-        and problem.key.block > 0
-        and problem.key.block % KEY_TILE.value == 0
-    )
+class _TileMap:
+    """Sees a whole workspace as rows: of keys, or of a value channel's tokens."""
+
+    def __init__(self, nbytes: int, held_as: str, rows: int, columns: int) -> None:
+        self._is_fp8 = held_as != "int8"
+        stand_in = torch.empty(0, dtype=torch.int8, device="cpu")
+        shape = [nbytes // columns, columns]
+        self._fields = vars(TensorDescriptor(stand_in, shape, [columns, 1], [rows, columns]))
+
+    def of(self, workspace: torch.Tensor) -> TensorDescriptor:
+        """Skips the constructor, whose checks take as long as a launch."""
+        descriptor = TensorDescriptor.__new__(TensorDescriptor)
+        base = workspace.view(torch.float8_e4m3fn) if self._is_fp8 else workspace
+        descriptor.__dict__ = self._fields | {"base": base}
+        return descriptor
 
 
-def _recipes(problem: Problem, target: Target) -> list[Recipe]:
-    """One, or for `auto` the narrow one and then the one for heads that it cannot resolve."""
-    fp8 = CHIPS[target.architecture].fp8
-    narrow_values = "fp16" if fp8 is None else "fp8"
-    precision = problem.precision
-    if precision == "auto" and problem.quantized:
-        precision = "fp8" if fp8 is not None and keeps_its_codes(problem) else "int16"
-    formats = {
-        "auto": [("int8", narrow_values, "narrow"), ("fp16", "fp16", "wide")],
-        "int8": [("int8", narrow_values, "all")],
-        "int16": [("fp16", "fp16", "all")],
-        "fp8": [("fp8", "fp8", "all")],
-    }[precision]
-    additive = problem.mask is not None and problem.mask.dtype != torch.bool
-    width, value_width = (max(32, triton.next_power_of_2(size)) for size in problem.head_sizes)
-    query_dtype, key_dtype, value_dtype = (
-        inputs.dtype_name(x.data.dtype) for x in problem.operands
-    )
-    return [
-        Recipe(
-            width=width,
-            value_width=value_width,
-            query_dtype=query_dtype,
-            key_dtype=key_dtype,
-            value_dtype=value_dtype,
-            interleaved=problem.interleaved,
-            score_format=scores,
-            value_format=values,
-            fp8_top=torch.finfo(fp8 or torch.float8_e4m3fn).max,
-            round_by_hand=fp8 is None or target.interpreted,
-            pass_through=precision == "fp8" and keeps_its_codes(problem),
-            sizes_join_late=additive or problem.softcap is not None,
-            room=2 if heads == "narrow" else 1,
-            value_room=2 if heads == "narrow" and values == "fp8" else 1,
-            heads=heads,
-        )
-        for scores, values, heads in formats
-    ]
-
-
-class _Buffers:
-    def __init__(self, problem: Problem, target: Target, extent: Any, widest: Recipe) -> None:
-        self._dtypes = {
-            "int8": torch.int8,
-            "fp16": torch.float16,
-            "fp8": CHIPS[target.architecture].fp8 or torch.float16,
-        }
-        heads = extent.key_heads * extent.group
+class Plan:
+    def __init__(self, problem: Problem, target: Target) -> None:
+        self.recipe = recipe = recipe_for(problem, target)
+        self.outputs, self._softcap = problem.outputs, problem.softcap
+        self._extent = extent = inputs.extent(problem)
         offsets = problem.query_offsets
-        rows = extent.key_heads * (len(problem.query.data) if offsets is None else len(offsets) - 1)
-        queries = heads * extent.queries.slots * QUERY_SLOT.value
-        keys = extent.key_heads * extent.keys.slots * KEY_TILE.value
+        sequences = len(problem.query.data) if offsets is None else len(offsets) - 1
+        self.layout, self.nbytes = lay_out(recipe, extent, sequences)
+        self._heads = sequences * extent.key_heads
+        self._slots = extent.key_heads * extent.group * count_of(extent.queries.slots)
+        self._tiles = extent.key_heads * count_of(extent.keys.slots)
 
-        def new(count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-            return torch.empty(count, dtype=dtype, device=problem.device)
-
-        self.rows = rows
-        self.statistics = Statistics(
-            query_centre=new(rows * extent.group * widest.width),
-            key_centre=new(rows * widest.width),
-            value_centre=new(rows * widest.value_width),
-            query_gain=new(rows * widest.width),
-            key_gain=new(rows * widest.width),
-            value_unit=new(rows),
-            grain=new(4 * rows),
+        chip, mask = CHIPS[target.architecture], problem.mask
+        schedule = schedule_for(target, recipe.width, recipe.value_width)
+        self.loop = loop = Loop(
+            rows=schedule.tile.queries,
+            channels=min(recipe.value_width, _MOST_CHANNELS),
+            threads=chip.lanes * schedule.tile.warps,
+            stages=schedule.tile.stages,
+            careful_stages=1 if recipe.planes == 2 or recipe.width > 128 else schedule.tile.stages,
+            banded=problem.left is not None or problem.right is not None,
+            mask_has_rows=mask is not None and compact(mask).shape[2] > 1,
+            has_ptx=target.architecture.startswith("sm_") and not target.interpreted,
+            biased_products=not chip.copies_tiles,
         )
-        self._codes = Codes(
-            queries=new(queries * widest.width, self._dtypes[widest.score_format]),
-            keys=new(keys * widest.width, self._dtypes[widest.score_format]),
-            value_codes=new(keys * widest.value_width, self._dtypes[widest.value_format]),
-            query_steps=new(queries),
-            query_terms=new(queries),
-            key_steps=new(keys // KEY_TILE.value),
-            key_terms=new(keys * extent.group),
-            value_sizes=new(keys),
-            value_masses=new(keys),
-        )
-        self.nbytes = sum(x.nbytes for x in (*self.statistics, *self._codes))
+        self._maps = None
+        if chip.copies_tiles and recipe.score_format != "none":
+            self._maps = (
+                _TileMap(self.nbytes, recipe.score_format, TILE.value, recipe.width),
+                _TileMap(self.nbytes, recipe.value_format, loop.channels, TILE.value),
+            )
+        self._sources = None
+        if not (problem.quantized or any(x.data.is_neg() for x in problem.operands)):
+            self._sources = [inputs.source(x)[1:] for x in problem.operands]
+        self._out = (*inputs.steps(self.outputs.shape, self.outputs.strides), self.outputs.shape[3])
+        self._constants = constants(recipe), constants(loop)
+        self._packing = {"num_warps": schedule.packing_warps, "num_stages": 1}
+        self._attending = schedule.options
+        mask_dtype = None if mask is None else mask.dtype
+        variant = (target, recipe, loop, mask_dtype, self._softcap is None, offsets is None)
+        self.launcher = Launcher(target.interpreted, variant)
 
-    def codes(self, recipe: Recipe) -> Codes:
-        return self._codes._replace(
-            queries=self._codes.queries.view(self._dtypes[recipe.score_format]),
-            keys=self._codes.keys.view(self._dtypes[recipe.score_format]),
-            value_codes=self._codes.value_codes.view(self._dtypes[recipe.value_format]),
-        )
+    def packing(self, problem: Problem) -> tuple[Held, list[Launch]]:
+        workspace = torch.empty(self.nbytes, dtype=torch.int8, device=self.outputs.device)
+        extent = self._extent if problem.query_offsets is None else inputs.extent(problem)
+        shared = workspace, self.layout, extent, *self._read(problem), *inputs.rotary(problem)
+        recipe = self._constants[0]
+        seen, sample = inputs.mask_summary(problem)
+        programs = self._tiles + self._slots
+        launches = [
+            Launch(take_statistics, self._heads, (*shared, sample, recipe), self._packing),
+            Launch(pack_codes, programs, (*shared, seen, problem.scale, recipe), self._packing),
+        ]
+        mask = survey = None
+        if problem.mask is not None:
+            mask, survey, surveying = self._surveying(compact(problem.mask), problem)
+            launches.append(surveying)
+        return Held(workspace, extent, mask, survey, inputs.sinks(problem)), launches
+
+    def _read(self, problem: Problem) -> list[Source]:
+        if self._sources is None:
+            return [inputs.source(x) for x in problem.operands]
+        query, key, value = self._sources
+        return [
+            Source(problem.query.data, *query),
+            Source(problem.key.data, *key),
+            Source(problem.value.data, *value),
+        ]
+
+    def _surveying(self, given: torch.Tensor, problem: Problem) -> tuple[Strided, Strided, Launch]:
+        batch, heads, rows, _ = given.shape
+        slots, tiles = -(-rows // TILE.value), -(-problem.keys // TILE.value)
+
+        def per_tile(count: int, dtype: torch.dtype) -> Strided:
+            return inputs.strided(given.new_empty(batch, heads, slots, tiles * count, dtype=dtype))
+
+        mask, survey = inputs.strided(given), per_tile(2, torch.float32)
+        words = TILE.value * TILE.value // WORD.value
+        bits = per_tile(words, torch.int32) if given.dtype == torch.bool else None
+        arguments = mask, survey, bits, self._extent, heads, self._constants[1].mask_has_rows
+        launch = Launch(survey_mask, batch * heads * slots * tiles, arguments, {"num_warps": 8})
+        return bits or mask, survey, launch
+
+    def attending(self, held: Held) -> tuple[Tensors, Launch]:
+        out, lse = self.outputs.allocate()
+        maps = (None, None) if self._maps is None else [x.of(held.workspace) for x in self._maps]
+        arguments = (
+            held.workspace, self.layout, held.extent, *maps, held.mask, held.survey, self._softcap,
+            held.sinks, Source(out, *self._out),
+            inputs.strided(lse[..., None]) if self.outputs.with_lse else None, *self._constants,
+        )  # fmt: skip
+        parts = TILE.value // self.loop.rows * (self.recipe.value_width // self.loop.channels)
+        return (out, lse), Launch(attend, self._slots * parts, arguments, self._attending)
+
+    def pack(self, problem: Problem) -> Held:
+        held, launches = self.packing(problem)
+        self.launcher(*launches)
+        return held
+
+    def run(self, held: Held) -> Tensors:
+        result, launch = self.attending(held)
+        self.launcher(launch)
+        return result
 
 
-def _constant(recipe: Recipe) -> Recipe:
-    return Recipe(*map(tl.constexpr, recipe))
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+_settings_of = attrgetter(
+    *(f"{x}.{field}" for x in ("query", "key", "value") for field in ("data", "descale", "block")),
+    *(each.name for each in OPTIONS), "out_dtype", "precision", "query.data.device",
+)  # fmt: skip
+_PLAIN = frozenset([type(None), bool, int, str, torch.dtype])  # Quicker to tell than a tensor.
+
+
+def plan_for(problem: Problem, target: Target) -> Plan:
+    key = target, *[
+        x if type(x) in _PLAIN or not isinstance(x, torch.Tensor)
+        else (x.shape, x.stride(), x.dtype, x.data_ptr() % 16, x.is_neg())
+        for x in _settings_of(problem)
+    ]  # fmt: skip
+    plan = _plans.get(key)
+    if plan is None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[key] = Plan(problem, target)
+    return plan
+
+
+def run(problem: Problem, target: Target) -> Tensors:
+    plan = plan_for(problem, target)
+    return plan.run(plan.pack(problem))
 
 
 def pack(problem: Problem, target: Target) -> Packed:
-    recipes, extent, rotary = (
-        _recipes(problem, target),
-        inputs.extent(problem),
-        inputs.rotary(problem),
-    )
-    buffers = _Buffers(problem, target, extent, recipes[-1])
-    query, key, value = map(inputs.source, problem.operands)
-    seen, sample = inputs.mask_summary(problem)
-    root_scale = math.sqrt(abs(problem.scale) * math.log2(math.e))
-    query_slots = extent.key_heads * extent.group * extent.queries.slots
-    width = max(recipes[0].width, recipes[0].value_width)
-    warps = 8 if width > 64 else 4
-
-    target.launch(
-        take_statistics, buffers.rows, query, key, value, rotary, extent, sample,
-        buffers.statistics, root_scale, math.copysign(1, problem.scale), _constant(recipes[0]),
-        num_warps=warps,
-    )  # fmt: skip
-    for recipe in recipes:
-        shared = buffers.statistics, buffers.codes(recipe), _constant(recipe)
-        target.launch(
-            quantize_queries, query_slots * (QUERY_SLOT.value // QUERY_ROWS.value),
-            query, rotary, extent, *shared, num_warps=warps,
-        )  # fmt: skip
-        target.launch(
-            quantize_keys_and_values, extent.key_heads * extent.keys.slots,
-            key, value, rotary, extent, seen, *shared, num_warps=warps,
-        )  # fmt: skip
-
-    banded = problem.left is not None or problem.right is not None
-    kind = "tensor" if problem.mask is not None else "band" if banded else "none"
-    tile = target.tile or tile_for(target.architecture, width, kind, problem.queries)
-    outputs, softcap = problem.outputs, problem.softcap
-    mask = None if problem.mask is None else inputs.strided(problem.mask)
-    sinks = None if problem.sinks is None else problem.sinks.float().contiguous()
-    options = {
-        "ROWS": tile.queries,
-        "BANDED": banded,
-        "MASK_DTYPE": None if problem.mask is None else inputs.dtype_name(problem.mask.dtype),
-        "MASK_HAS_ROWS": mask is not None and mask.row != 0,
-        "OUT_DTYPE": inputs.dtype_name(outputs.dtype),
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-    }
-
-    def run() -> Tensors:
-        out, lse = outputs.allocate()
-        for recipe in recipes:
-            target.launch(
-                attend, query_slots * (QUERY_SLOT.value // tile.queries),
-                buffers.codes(recipe), buffers.statistics, extent, mask, softcap, sinks,
-                inputs.strided(out), inputs.strided(lse[..., None]) if outputs.with_lse else None,
-                outputs.shape[3], _constant(recipe), **options,
-            )  # fmt: skip
-        return out, lse
-
-    return Packed(run, buffers.nbytes)
+    plan = plan_for(problem, target)
+    held = plan.pack(problem)
+    if not plan.launcher.has_loaded(attend):  # Later, the inputs will be gone.
+        plan.launcher.load(plan.attending(held)[1])
+    return Packed(lambda: plan.run(held), plan.nbytes)

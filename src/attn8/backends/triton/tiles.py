@@ -3,30 +3,27 @@
 The entries fit the registers and shared memory of each chip. None has been timed on one.
 """
 
-import itertools
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
-
-HEAD_SIZES = (64, 128, 256)
-MASK_KINDS = ("none", "band", "tensor")
-LENGTH_CLASSES = ("short", "long")
-_SHORTEST_LONG = 4096
 
 
 class Chip(NamedTuple):
     fp8: torch.dtype | None
     shared_bytes: int  # For one block of threads.
+    copies_tiles: bool = False  # To shared memory, from where its matrix unit reads them.
+    lanes: int = 32
 
 
 CHIPS = {
     "sm_80": Chip(None, 99 * 1024),  # The limit of sm_86, which shares the entry.
     "sm_89": Chip(torch.float8_e4m3fn, 99 * 1024),
-    "sm_90": Chip(torch.float8_e4m3fn, 227 * 1024),
-    "sm_100": Chip(torch.float8_e4m3fn, 227 * 1024),
+    "sm_90": Chip(torch.float8_e4m3fn, 227 * 1024, copies_tiles=True),
+    "sm_100": Chip(torch.float8_e4m3fn, 227 * 1024, copies_tiles=True),
     "sm_120": Chip(torch.float8_e4m3fn, 99 * 1024),
-    "gfx942": Chip(torch.float8_e4m3fnuz, 64 * 1024),
-    "gfx950": Chip(torch.float8_e4m3fn, 160 * 1024),
+    "gfx942": Chip(torch.float8_e4m3fnuz, 64 * 1024, lanes=64),
+    "gfx950": Chip(torch.float8_e4m3fn, 160 * 1024, lanes=64),
     "gfx1100": Chip(None, 64 * 1024),
     "gfx1201": Chip(torch.float8_e4m3fn, 64 * 1024),
 }
@@ -45,33 +42,47 @@ class Tile(NamedTuple):
     stages: int
 
 
-def _default_tile(architecture: str, head_size: int, mask: str, length: str) -> Tile:
-    roomy = CHIPS[architecture].shared_bytes > 200 * 1024
-    amd = architecture.startswith("gfx")
-    if head_size == 256:
-        return Tile(64, 4 if amd else 8, 2 if roomy else 1)
-    if amd:
-        return Tile(64, 4, 2 if head_size == 64 else 1)
-    if not roomy or mask == "tensor":
-        return Tile(64, 4, 2)
-    # Short sequences need many small tiles to fill the chip.
-    return Tile(128, 8, 3) if length == "long" else Tile(64, 4, 2)
+class Target(NamedTuple):
+    architecture: str
+    interpreted: bool = False
+    tile: Tile | None = None  # In place of the usual one.
+    fp8_values: bool = False  # Weights and values in FP8 beside int8 scores, to time that.
 
 
-# Where the default would spill registers.
-_EXCEPTIONS = {("sm_80", 128, "tensor"): Tile(64, 4, 3), ("sm_120", 128, "tensor"): Tile(64, 8, 2)}
-
-TILES = {
-    key: _EXCEPTIONS.get(key[:3]) or _default_tile(*key)
-    for key in itertools.product(CHIPS, HEAD_SIZES, MASK_KINDS, LENGTH_CLASSES)
-}
+class Schedule(NamedTuple):
+    tile: Tile
+    options: dict[str, Any]  # Of attend, for Triton.
+    packing_warps: int
 
 
-def tile_for(architecture: str, width: int, mask: str, queries: int) -> Tile:
-    length = "long" if queries >= _SHORTEST_LONG else "short"
-    return TILES[architecture, max(width, HEAD_SIZES[0]), mask, length]
+# Three blocks then share a Hopper core: one multiplies while the others take exponentials.
+_THREE_BLOCKS_TILE, _THREE_BLOCKS_REGISTERS = Tile(64, 4, 2), 168
 
 
+def _usual_tile(architecture: str, width: int) -> Tile:
+    if architecture.startswith("gfx"):
+        return Tile(64, 4, 2 if width <= 64 else 1)
+    if CHIPS[architecture].copies_tiles:
+        return _THREE_BLOCKS_TILE
+    return Tile(128, 8, 2) if width <= 128 else Tile(64, 4, 1)
+
+
+def schedule_for(target: Target, width: int, value_width: int) -> Schedule:
+    tile = target.tile or _usual_tile(target.architecture, width)
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    if target.architecture == "sm_90" and tile == _THREE_BLOCKS_TILE and width <= 128:
+        options["maxnreg"] = _THREE_BLOCKS_REGISTERS
+    return Schedule(tile, options, _packing_warps(target.architecture, max(width, value_width)))
+
+
+def _packing_warps(architecture: str, width: int) -> int:
+    # With fewer, sm_100 would rotate in tensor memory, which crashes Triton 3.6.
+    if architecture == "sm_100" or (architecture.startswith("sm_") and width > 64):
+        return 16
+    return 8 if width > 32 else 4
+
+
+@functools.cache
 def architecture_of(device: torch.device) -> str:
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:

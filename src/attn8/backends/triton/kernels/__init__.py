@@ -1,1 +1,1 @@
-"""The Triton kernels. Scores are in units of log2, as in the C++ core."""
+"""The Triton kernels. A call launches take_statistics, pack and attend; a mask adds survey_mask."""

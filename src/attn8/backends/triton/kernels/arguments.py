@@ -1,18 +1,21 @@
 """The bundles that the kernels take. Tensors arrive as pointers; strides are in elements.
 
-No field may be called `values` or `type`: Triton's tuples keep those names for themselves.
+No field may be called `values` or `type`: Triton's tuples keep those names for themselves. No tuple
+within another may hold a 1, which Triton 3.6 loses.
 """
 
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
-KEY_TILE = tl.constexpr(64)
-QUERY_SLOT = tl.constexpr(128)  # Every query tile divides this, so no layout depends on the tile.
+# Tokens that share their notes: a slot of queries, or a tile of keys. A program's queries divide
+# this, so neither the layout nor any decision depends on the schedule.
+TILE = tl.constexpr(128)
 SAMPLE = tl.constexpr(32)
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 INFINITY = tl.constexpr(float("inf"))
+LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 class Strided(NamedTuple):
@@ -26,28 +29,38 @@ class Strided(NamedTuple):
 
 
 class Source(NamedTuple):
-    """Q, K or V as the caller holds it."""
+    """Q, K or V as the caller holds it. It begins as a Strided does."""
 
-    stored: Strided
-    descale: Strided | None
-    block: int  # Zero for one descale per packed token.
-    zero_point: float
+    data: Any
+    batch: int
+    head: int
+    row: int
+    column: int
     width: int
-
-
-class Rotary(NamedTuple):
-    cos: Strided
-    sin: Strided
-    width: int
+    descale: Any = None
+    descale_batch: int | None = None
+    descale_head: int | None = None
+    descale_row: int | None = None
+    block: int | None = None  # Zero for one descale per packed token.
+    zero_point: float | None = None
 
 
 class Axis(NamedTuple):
-    """The queries or the keys of all sequences, and their slots in the packed buffers."""
+    """The queries or the keys of all sequences, and their slots in the workspace."""
 
-    tokens: int
-    offsets: Any  # None for a plain batch.
-    owners: Any  # For packed sequences, the sequence of each slot.
+    tokens: int  # Disguised, as are the slots.
     slots: int
+    offsets: Any = None  # None for a plain batch.
+    owners: Any = None  # For packed sequences, the sequence of each slot.
+
+
+def disguised(count: int) -> int:
+    """Triton would compile again for a count of 1, and for multiples of 16."""
+    return 2 * count + 3
+
+
+def count_of(disguise: int) -> int:
+    return (disguise - 3) // 2
 
 
 class Extent(NamedTuple):
@@ -60,30 +73,43 @@ class Extent(NamedTuple):
     bottom_right: int
 
 
-class Statistics(NamedTuple):
-    """One row per sequence and head."""
+class Parts(NamedTuple):
+    """The workspace: offsets in units of 16 bytes as an argument, and pointers within a kernel."""
 
-    query_centre: Any
+    key_codes: Any  # [tile, token, channel]
+    value_codes: Any  # [tile, channel, token]
+    query_codes: Any  # [slot, token, channel]
+    wide_queries: Any  # [slot, plane, token, channel], in float16.
+    wide_keys: Any
+    # For each token.
+    query_steps: Any  # With the keys' steps, they give scores in units of log2.
+    wide_query_steps: Any  # These give natural units.
+    query_terms: Any  # What centring the keys took from the scores.
+    key_flaws: Any  # Zero, or NaN if not finite, or minus infinity if no query sees it.
+    # For each slot or tile. The squares are typical ones, and at least a quarter of the largest.
+    slot_step_squares: Any
+    slot_norm_squares: Any
+    tile_norm_squares: Any
+    wide_key_steps: Any
+    tile_is_regular: Any  # Full, finite, and with values of like sizes.
+    tile_notes: Any  # A TileNotes for each.
+    # [sequence, key head, channel]
     key_centre: Any
+    balance: Any  # Multiplies Q and divides K.
     value_centre: Any
-    query_gain: Any
-    key_gain: Any
     value_unit: Any
-    grain: Any  # The largest step and squared norm of Q, then of K.
 
 
-class Codes(NamedTuple):
-    """[head, slot, ...]. A slot has room for the widest format that its head may get."""
+class TileNotes(NamedTuple):
+    """What the lean loop reads beside the codes. It lies together, so that one address serves."""
 
-    queries: Any  # [token, channel]
-    keys: Any  # [token, channel]
-    value_codes: Any  # [channel, token]
-    query_steps: Any
-    query_terms: Any
-    key_steps: Any  # One per tile.
-    key_terms: Any  # One row per query head.
-    value_sizes: Any  # log2
-    value_masses: Any  # 1 / size
+    value_sizes: Any  # For each token, relative to the tile's size.
+    value_sums: Any  # For each channel, in int32: BIAS_BITS, and what weights of 128 give.
+    key_step: Any
+    log_size: Any
+
+
+NOTES_BESIDE_SUMS = tl.constexpr(TILE.value + 4)  # Floats, with padding to 16 bytes.
 
 
 class Recipe(NamedTuple):
@@ -94,13 +120,29 @@ class Recipe(NamedTuple):
     query_dtype: Any  # Names from torch.
     key_dtype: Any
     value_dtype: Any
+    rotary_width: Any
     interleaved: Any
-    score_format: Any  # "int8", "fp8" or "fp16"
-    value_format: Any  # "fp8" or "fp16"
-    fp8_top: Any  # The largest number of the chip's FP8.
+    score_format: Any  # "int8" or "fp8", or "none" with only wide codes.
+    value_format: Any  # "int8", "fp8" or "fp16"
+    planes: Any  # Of the wide codes: none, float16, or that and its remainder.
+    wide_is_centred: Any  # If not, wide codes are the caller's 16-bit numbers, unrounded.
+    noise_limit: Any
+    fp8: Any  # The chip's type for it, which may be float16.
+    fp8_top: Any
     round_by_hand: Any  # Where no conversion to FP8 can be relied on.
     pass_through: Any  # Q, K and V are FP8 already, and keep their codes.
-    sizes_join_late: Any
-    room: Any  # Codes of Q or K that fit the space of one; likewise for V.
-    value_room: Any
-    heads: Any  # "all", or under auto "narrow" or "wide".
+    operand_order: Any  # Whether V's keys are in the order of NVIDIA's matrix operands.
+
+
+class Loop(NamedTuple):
+    """What only attend is specialised on. Every field is a tl.constexpr."""
+
+    rows: Any  # Queries and value channels of one program.
+    channels: Any
+    threads: Any
+    stages: Any
+    careful_stages: Any
+    banded: Any
+    mask_has_rows: Any
+    has_ptx: Any
+    biased_products: Any  # Whether an accumulator's first value is free, unlike a conversion.

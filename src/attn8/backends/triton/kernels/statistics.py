@@ -7,13 +7,18 @@ from attn8.backends.triton.kernels.arguments import (
     INFINITY,
     SAMPLE,
     Extent,
-    Rotary,
+    Parts,
     Source,
-    Statistics,
+    Strided,
 )
-from attn8.backends.triton.kernels.common import binade, diagonal, keys_in_reach, read_tokens, span
+from attn8.backends.triton.kernels.formats import binade
+from attn8.backends.triton.kernels.places import carve, keys_in_reach, span
+from attn8.backends.triton.kernels.sources import read_keys, read_queries, read_values
 
-_FEWEST_NARROW_OUTPUTS = tl.constexpr(1024)
+# A smaller centre, relative to its channel's spread, may be only the sample's noise.
+_CLEAR_CENTRE = tl.constexpr(0.6)
+# More would ruin a loud channel of V wherever a quiet one has a peak that the sample missed.
+_MOST_DAMPING = tl.constexpr(16.0)
 
 
 @triton.jit
@@ -22,7 +27,7 @@ def _spread_evenly(begin: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _moments(x: tl.tensor) -> tl.tuple:
+def _moments(x: tl.tensor, CENTRED: tl.constexpr) -> tl.tuple:
     """The centre and spread of each channel, and the median size of a token."""
     size = tl.max(tl.abs(x), 1)
     usable = size > 0
@@ -33,7 +38,7 @@ def _moments(x: tl.tensor) -> tl.tuple:
     centre = tl.sum(x * share, 0)
     # Centring would enlarge the small tokens, which under causality may be all that a query sees.
     smallest = tl.min(tl.where(usable, size, INFINITY), 0)
-    centre = tl.where(tl.max(tl.abs(centre), 0) * 0.125 <= smallest, centre, 0.0)
+    centre = tl.where(tl.max(tl.abs(centre), 0) * 0.125 <= smallest, centre * CENTRED, 0.0)
     return centre, tl.sum(tl.abs(x - centre[None, :]) * share, 0), median
 
 
@@ -45,88 +50,55 @@ def _root_size(spread: tl.tensor, median: tl.tensor, width: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def take_statistics(
-    query: Source,
-    key: Source,
-    value: Source,
-    rotary: Rotary,
-    extent: Extent,
-    key_sample: tl.tensor,
-    statistics: Statistics,
-    root_scale: tl.tensor,
-    sign: tl.tensor,
-    R: tl.constexpr,
+def _note_values(
+    x: tl.tensor, width: tl.tensor, parts: Parts, row: tl.tensor, R: tl.constexpr
 ) -> None:
+    centre, spread, median = _moments(x, not R.pass_through)
+    centre = tl.where(tl.abs(centre) >= _CLEAR_CENTRE * spread, centre, 0.0)
+    # With only zeros to go by, a low unit leaves room for tokens of nearly any size.
+    unit = tl.where(median > 1e-37, binade(median), 2.0**-70)
+    damping = tl.full([R.value_width], 1.0, tl.float32)
+    if not R.pass_through:
+        usual = tl.sum(tl.minimum(spread, 2 * tl.sum(spread / width, 0)) / width, 0)
+        loudness = spread / tl.maximum(2 * usual, 1e-37)
+        damping = tl.minimum(tl.maximum(loudness, damping), _MOST_DAMPING)
+    at = row * R.value_width + tl.arange(0, R.value_width)
+    tl.store(parts.value_centre + at, centre)
+    tl.store(parts.value_unit + at, unit / _MOST_DAMPING * damping)
+
+
+@triton.jit
+def take_statistics(
+    workspace: tl.tensor, layout: Parts, extent: Extent, query: Source, key: Source, value: Source,
+    cos: Strided, sin: Strided, key_sample: tl.tensor, R: tl.constexpr,
+) -> None:  # fmt: skip
     """One program for each sequence and key head."""
-    row = tl.program_id(0)
-    sequence, head = row // extent.key_heads, row % extent.key_heads
-    channels, value_channels = tl.arange(0, R.width), tl.arange(0, R.value_width)
+    parts, row = carve(workspace, layout), tl.program_id(0).to(tl.int64)
+    sequence, head = tl.program_id(0) // extent.key_heads, tl.program_id(0) % extent.key_heads
     _, _, queries = span(extent.queries, sequence)
-    begin, end = keys_in_reach(extent, sequence, 0, queries)
 
     tokens = _spread_evenly(0, queries)
     query_spread, query_median = tl.zeros([R.width], tl.float32), 0.0
     for member in range(extent.group):
-        x, _finite = read_tokens(
-            query, extent.queries, rotary, sequence, head * extent.group + member, tokens,
-            tokens < queries, diagonal(extent, sequence), R.width, R.query_dtype, R.interleaved,
-        )  # fmt: skip
-        centre, spread, median = _moments(x)
-        at = (row * extent.group + member) * R.width + channels
-        tl.store(statistics.query_centre + at, centre * (not R.pass_through))
+        own = (sequence, head * extent.group + member, tokens, tokens < queries)
+        _centre, spread, median = _moments(read_queries(query, extent, cos, sin, own, R)[0], False)
         query_spread += spread / extent.group
         query_median = tl.maximum(query_median, median)
 
+    begin, end = keys_in_reach(extent, sequence, 0, queries)
     if key_sample is None:
         tokens = _spread_evenly(begin, end)
     else:
         tokens = tl.load(key_sample + row * SAMPLE + tl.arange(0, SAMPLE))
-    seen = (tokens >= begin) & (tokens < end)
-    x, _finite = read_tokens(
-        key,
-        extent.keys,
-        rotary,
-        sequence,
-        head,
-        tokens,
-        seen,
-        0,
-        R.width,
-        R.key_dtype,
-        R.interleaved,
-    )
-    centre, spread, median = _moments(x)
-    tl.store(statistics.key_centre + row * R.width + channels, centre * (not R.pass_through))
-
+    which = (sequence, head, tokens, (tokens >= begin) & (tokens < end))
+    keys = read_keys(key, extent, cos, sin, which, R)[0]
+    centre, spread, median = _moments(keys, not R.pass_through)
     if R.pass_through:
-        balance, signs = tl.full([R.width], 1.0, tl.float32), 1.0
+        balance = tl.full([R.width], 1.0, tl.float32)
     else:
-        balance = _root_size(spread, median, key.width) / _root_size(
-            query_spread, query_median, key.width
-        )
-        # Irregular signs, so that the rotation does not gather a regular pattern in one channel.
-        signs = tl.where(((channels * channels * 7 + channels * 3) >> 3) % 5 < 2, -1.0, 1.0)
-    tl.store(statistics.query_gain + row * R.width + channels, signs * sign * root_scale * balance)
-    tl.store(statistics.key_gain + row * R.width + channels, signs * root_scale / balance)
-
-    values, _finite = read_tokens(
-        value,
-        extent.keys,
-        None,
-        sequence,
-        head,
-        tokens,
-        seen,
-        0,
-        R.value_width,
-        R.value_dtype,
-        False,
-    )
-    value_centre, _spread, median = _moments(values)
-    at = row * R.value_width + value_channels
-    tl.store(statistics.value_centre + at, value_centre * (not R.pass_through))
-    # With only zeros to go by, a low unit leaves room for tokens of nearly any size.
-    tl.store(statistics.value_unit + row, tl.where(median > 1e-37, binade(median), 2.0**-70))
-    # Over so few outputs FP8's errors do not average out, and speed is no object: widen the head.
-    grain = tl.where(queries.to(tl.int64) * value.width < _FEWEST_NARROW_OUTPUTS, 1.0, 0.0)
-    tl.store(statistics.grain + 4 * row + tl.arange(0, 4), tl.zeros([4], tl.float32) + grain)
+        query_size = _root_size(query_spread, query_median, key.width)
+        balance = _root_size(spread, median, key.width) / query_size
+    at = row * R.width + tl.arange(0, R.width)
+    tl.store(parts.key_centre + at, centre)
+    tl.store(parts.balance + at, balance)
+    _note_values(read_values(value, extent, which, R)[0], value.width, parts, row, R)
