@@ -1,21 +1,25 @@
 import os
-from dataclasses import replace
+from contextlib import nullcontext
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from engines import TRITON_DEVICE, Engine
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # A bare GPU machine lacks it.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 if TRITON_DEVICE:
     ISAS = ()  # The GPU backend is tested without building the extension.
@@ -37,7 +41,7 @@ def isa(request, monkeypatch):
     return request.param
 
 
-collect_ignore = [] if TRITON_DEVICE else ["backends/test_triton.py"]
+collect_ignore = [] if TRITON_DEVICE else ["gpu"]
 
 
 def engines(precisions):
@@ -75,34 +79,8 @@ def any_engine(request, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def quick_interpreter():
-    """Two thirds of the interpreter's time goes on work that changes no result."""
-    if TRITON_DEVICE != "cpu":
-        yield
-        return
-    from triton.language import float64
-    from triton.runtime import interpreter
-
-    builder, patch_language = interpreter.interpreter_builder, interpreter._patch_lang
-    create_dot = builder.create_dot
-
-    def call_from_a_kernel(self, *args, **kwargs):
-        if not self.fn.__module__.startswith("attn8"):
-            patch_language(self.fn)  # For attn8's functions, the launch has done it.
-        return self.rewrite()(*args, **kwargs)
-
-    def dot(a, b, d, *options):
-        """The order of BLAS's float32 sums depends on the tile's height. A GPU's does not."""
-        if d.data.dtype != "float32":
-            return create_dot(a, b, d, *options)
-        wide = create_dot(
-            a, b, interpreter.TensorHandle(d.data.astype("float64"), float64), *options
-        )
-        return interpreter.TensorHandle(wide.data.astype("float32"), d.dtype.scalar)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(builder, "create_dot", dot)
-        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
-        patch.setattr(interpreter.InterpretedFunction, "__call__", call_from_a_kernel)
+    is_used = TRITON_DEVICE == "cpu"
+    with import_module("quick_interpreter").quickened() if is_used else nullcontext():
         yield
 
 

@@ -24,13 +24,17 @@ DECODING_OPTIONS = [
 def moved(x, device):
     if isinstance(x, attn8.Quantized):
         return attn8.Quantized(
-            x.data.to(device), x.descale.to(device), block=x.block, zero_point=x.zero_point
+            *moved((x.data, x.descale), device), block=x.block, zero_point=x.zero_point
         )
     if isinstance(x, attn8.Rope):
-        return attn8.Rope(x.cos.to(device), x.sin.to(device), x.interleaved)
+        return attn8.Rope(*moved((x.cos, x.sin), device), x.interleaved)
     if isinstance(x, tuple):
         return tuple(moved(item, device) for item in x)
-    return x.to(device) if torch.is_tensor(x) else x
+    if not torch.is_tensor(x) or x.device.type == torch.device(device).type:
+        return x
+    # With its gaps and overlaps, which Tensor.to would compact.
+    memory = x.as_strided([x.untyped_storage().nbytes() // x.itemsize], [1], 0).to(device)
+    return memory.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 @dataclass

@@ -1,16 +1,32 @@
-"""Compiles the Triton kernels for a chip that is not there."""
+"""Compiles the Triton kernels for a chip that is not there, and reads their machine code."""
 
 import contextlib
+import functools
 import re
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from attn8.backends.triton import launch
+from attn8.backends.triton.kernels.arguments import TILE
+from attn8.backends.triton.launch import Plan
+from attn8.backends.triton.tiles import Target
+
+TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
+# At a head size of 128.
+MOST_INSTRUCTIONS_PER_SCORE = {
+    Target("sm_90"): 12,
+    Target("sm_90", fp8_values=True): 10.5,
+    Target("sm_89"): 14,
+    Target("sm_120"): 14,
+}
+_REGISTERS_PER_CORE = 65536
+_SHARED_PER_CORE = {"sm_90": 228 * 1024, "sm_100": 228 * 1024}
+_SHARED_PER_SMALL_CORE, _SHARED_RESERVED = 100 * 1024, 1024
 
 
 class StubDriver:
@@ -31,30 +47,106 @@ class StubDriver:
         )
 
 
-def compile_for(architecture, problem, tile=None, only=None):
-    """Each kernel that the problem would launch, with its recipe."""
-    kernels = []
-
-    def compile_only(kernel, programs, *args, **options):
-        if only in (None, kernel.__name__):
-            compiled = kernel.warmup(*args, grid=(programs,), **options, enable_fp_fusion=True)
-            kernels.append((compiled, args[-1]))
-
-    with contextlib.ExitStack() as undo:
-        undo.callback(driver.set_active, None)
-        driver.set_active(StubDriver(architecture))
-        launch.pack(problem, launch.Target(architecture, tile=tile, launch=compile_only)).run()
-    return kernels
+class Instruction(NamedTuple):
+    address: int
+    name: str
+    operands: str
 
 
-def assembly(kernel):
-    return kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
+class Kernel:
+    def __init__(self, launch, architecture):
+        with contextlib.ExitStack() as undo:
+            undo.callback(driver.set_active, None)
+            driver.set_active(StubDriver(architecture))
+            self.compiled = launch.compile()
+        self.name, self.architecture = self.compiled.name, architecture
+        self.shared_bytes = self.compiled.metadata.shared
+        self.threads = 32 * self.compiled.metadata.num_warps
+        self.assembly = self.compiled.asm["ptx" if "ptx" in self.compiled.asm else "amdgcn"]
+
+    def _dump(self, flag):
+        with tempfile.TemporaryDirectory() as folder:
+            binary = Path(folder, "kernel.cubin")
+            binary.write_bytes(self.compiled.asm["cubin"])
+            command = [TOOLS / "cuobjdump", flag, binary]
+            return subprocess.check_output(command, text=True, env={"PATH": str(TOOLS)})
+
+    @functools.cached_property
+    def _resources(self):
+        return {name: int(n) for name, n in re.findall(r"(\w+):(\d+)", self._dump("-res-usage"))}
+
+    @property
+    def registers(self):
+        return self._resources["REG"]
+
+    @property
+    def spilled_bytes(self):
+        return self._resources["STACK"]
+
+    @property
+    def blocks_per_core(self):
+        shared = _SHARED_PER_CORE.get(self.architecture, _SHARED_PER_SMALL_CORE)
+        allotted = -(-self.registers // 8) * 8 * self.threads
+        return min(
+            _REGISTERS_PER_CORE // allotted, shared // (self.shared_bytes + _SHARED_RESERVED)
+        )
+
+    @functools.cached_property
+    def instructions(self):
+        line = r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?([\w.]+)(.*?);"
+        found = re.findall(line, self._dump("-sass"))
+        return [Instruction(int(at, 16), name, rest) for at, name, rest in found if name != "NOP"]
+
+    @functools.cached_property
+    def inner_loops(self):
+        """Those that multiply matrices, in the order of the code."""
+        spans = [
+            (int(re.findall(r"0x\w+", each.operands)[-1], 16), each.address)
+            for each in self.instructions
+            if each.name.startswith("BRA")
+        ]
+        products = [each.address for each in self.instructions if "MMA" in each.name]
+        exits = [each.address for each in self.instructions if each.name == "EXIT"]
+        spans = [
+            (a, b)
+            for a, b in spans
+            if any(a <= at <= b for at in products) and not any(a <= at <= b for at in exits)
+        ]
+        spans = [
+            s for s in spans if not any(s != t and s[0] <= t[0] <= t[1] <= s[1] for t in spans)
+        ]
+        return [[x for x in self.instructions if a <= x.address <= b] for a, b in sorted(spans)]
+
+    @property
+    def serialises_products(self):
+        """Whether Hopper waits for each matrix instruction, instead of for a batch of them."""
+        names = [each.name for each in self.instructions]
+        waits = sum(name.startswith("WARPGROUP.DEPBAR") for name in names)
+        return 0 < sum("GMMA" in name for name in names) <= waits
 
 
-def spilled_bytes(kernel):
-    tool = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+def launches(problem, target):
+    plan = Plan(problem, target)
+    held, packing = plan.packing(problem)
+    return plan, [*packing, plan.attending(held)[1]]
+
+
+def compile_for(problem, target, only=None):
+    return [
+        Kernel(launch, target.architecture)
+        for launch in launches(problem, target)[1]
+        if only in (None, launch.kernel.__name__)
+    ]
+
+
+def instructions_per_score(problem, target):
+    """In the lean loop, which has an exponential for each score of a whole tile."""
+    plan, found = launches(problem, target)
+    kernel = Kernel(found[-1], target.architecture)
+    scores = plan.loop.rows * TILE.value // kernel.threads
+    (lean,) = (
+        loop
+        for loop in kernel.inner_loops
+        if sum(each.name == "MUFU.EX2" for each in loop) >= scores
+    )
+    return len(lean) / scores

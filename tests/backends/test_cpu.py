@@ -104,7 +104,7 @@ def test_torch_threads_are_found():
     assert machine.threads() == torch.get_num_threads()
 
 
-AUTO = machine.PRECISIONS["auto"]
+AUTO = machine.native_precision("auto")
 
 
 def capsule(*shape, dtype=torch.float32):

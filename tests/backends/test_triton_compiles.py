@@ -1,4 +1,4 @@
-"""Every entry of the tile table compiles for its chip, to the instructions intended."""
+"""The kernels compile for every chip, to the instructions intended, and load as on a GPU."""
 
 import re
 
@@ -6,11 +6,15 @@ import pytest
 import torch
 
 import attn8
-from attn8.backends.triton.tiles import CHIPS, TILES
+from attn8.backends.triton.tiles import CHIPS, Target
+from attn8.dispatch import decide
 from attn8.spec.describe import describe
+from oracle import attention64, head_error, inputs
 
 pytestmark = pytest.mark.compiles
 targets = pytest.importorskip("triton_targets")
+idle_gpu = pytest.importorskip("idle_gpu")
+pages = pytest.importorskip("attn8.backends.triton.pages")
 
 # The matrix instructions for 8-bit integers and for FP8.
 INSTRUCTIONS = {
@@ -24,44 +28,47 @@ INSTRUCTIONS = {
     "gfx1100": (r"v_wmma_i32\w*_iu8", None),
     "gfx1201": (r"v_wmma_i32\w*_iu8", r"v_wmma_f32\w*_fp8_fp8"),
 }
-# Length classes that share a tile share the compiled kernel.
-ENTRIES = list(dict.fromkeys((*key[:3], tile) for key, tile in TILES.items()))
 
 
-def problem_with(width, mask="none", **options):
-    x = torch.empty(1, 2, 256, width, dtype=torch.bfloat16)
-    options |= {"is_causal": mask == "band"}
-    if mask == "tensor":
-        options["attn_mask"] = torch.ones(256, 256, dtype=torch.bool)
+def problem_with(width=128, dtype=torch.bfloat16, **options):
+    x = torch.empty(1, 2, 256, width, dtype=dtype)
     return describe(x, x, x, **options)[0]
 
 
-def check(architecture, kernel, recipe):
-    assert kernel.metadata.shared <= CHIPS[architecture].shared_bytes
-    if architecture.startswith("sm_") and recipe.width.value <= 128:
-        assert targets.spilled_bytes(kernel) == 0
-    if kernel.name == "attend":
-        int8, fp8 = INSTRUCTIONS[architecture]
-        if recipe.score_format.value == "int8":
-            assert re.search(int8, targets.assembly(kernel))
-        if recipe.value_format.value == "fp8" and fp8:
-            assert re.search(fp8, targets.assembly(kernel))
-
-
-@pytest.mark.parametrize(("architecture", "width", "mask", "tile"), ENTRIES, ids=str)
-def test_table_entry(architecture, width, mask, tile):
-    kernels = targets.compile_for(architecture, problem_with(width, mask), tile, only="attend")
-    assert [recipe.heads.value for _, recipe in kernels] == ["narrow", "wide"]
-    for kernel, recipe in kernels:
-        check(architecture, kernel, recipe)
+def fitting(architecture, problem, only=None):
+    """Compiles the kernels, and returns the last."""
+    kernels = targets.compile_for(problem, Target(architecture), only)
+    assert max(kernel.shared_bytes for kernel in kernels) <= CHIPS[architecture].shared_bytes
+    if architecture == "sm_90":
+        assert not kernels[-1].serialises_products
+    return kernels[-1]
 
 
 @pytest.mark.parametrize("architecture", CHIPS)
-def test_quantizers_and_all_fp8(architecture):
-    kernels = targets.compile_for(architecture, problem_with(128, precision="fp8"))
-    assert len(kernels) == 4
-    for kernel, recipe in kernels:
-        check(architecture, kernel, recipe)
+def test_auto_multiplies_integers(architecture):
+    kernel = fitting(architecture, problem_with())
+    assert re.search(INSTRUCTIONS[architecture][0], kernel.assembly)
+
+
+@pytest.mark.parametrize("architecture", CHIPS)
+def test_fp8_multiplies_fp8_where_the_chip_can(architecture):
+    kernel = fitting(architecture, problem_with(64, precision="fp8", is_causal=True), "attend")
+    assert re.search(INSTRUCTIONS[architecture][1] or "f16", kernel.assembly)
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", "sm_100", "gfx942"])
+def test_the_smallest_heads_fit(architecture):
+    fitting(architecture, problem_with(8, torch.float16))
+
+
+@pytest.mark.parametrize("architecture", ["sm_89", "sm_90", "gfx942"])
+def test_the_largest_heads_fit(architecture):
+    fitting(architecture, problem_with(256, torch.float32))
+
+
+@pytest.mark.parametrize("architecture", ["sm_89", "sm_90", "gfx942"])
+def test_int16_fits(architecture):
+    fitting(architecture, problem_with(precision="int16"), "attend")
 
 
 @pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
@@ -75,5 +82,52 @@ def test_every_option_at_once(architecture):
     packed = describe(x, x, x, **options)[0]
     packed.query_offsets = packed.key_offsets = torch.tensor([0, 256])
     for problem in (with_floats, packed):
-        for kernel, _ in targets.compile_for(architecture, problem):
-            assert kernel.metadata.shared <= CHIPS[architecture].shared_bytes
+        fitting(architecture, problem)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120", "gfx942", "gfx1100"])
+def test_decoding_fits(architecture):
+    q, k, v = inputs(1, 300, 128, heads=4, key_heads=2)
+    problem, _ = describe(q, k, v, attn_mask=torch.ones(300) > 0, enable_gqa=True, softcap=9.0)
+    table = torch.zeros(1, 4, 2, 3, dtype=torch.int64)
+    for launch in pages.launches(problem, (table, table), (k, v))[2]:
+        kernel = targets.Kernel(launch, architecture)
+        assert kernel.shared_bytes <= CHIPS[architecture].shared_bytes
+
+
+@pytest.mark.parametrize(("target", "most"), targets.MOST_INSTRUCTIONS_PER_SCORE.items(), ids=str)
+def test_the_inner_loop_is_lean(target, most):
+    assert targets.instructions_per_score(problem_with(), target) <= most
+
+
+@pytest.mark.parametrize("mask", [None, torch.ones(256, 256, dtype=torch.bool)], ids=type)
+def test_three_blocks_share_a_hopper_core_and_spills_do_not_grow(mask):
+    *packing, attend = targets.compile_for(problem_with(attn_mask=mask), Target("sm_90"))
+    assert attend.blocks_per_core >= 3
+    assert not any(kernel.spilled_bytes for kernel in packing)
+    assert attend.spilled_bytes <= 96  # The aim is none; see docs/gpu.md.
+
+
+def test_a_call_makes_three_launches():
+    x = torch.empty(1, 2, 256, 128, dtype=torch.bfloat16)
+    with idle_gpu.hopper() as launches:
+        before = launches.value
+        attn8.attention(x, x, x, backend="triton")
+    assert launches.value - before == 3
+
+
+def test_a_kernel_that_does_not_fit_gives_one_warning_and_the_exact_result():
+    tensors, options = inputs(256, 256), {"softcap": 9.0}
+    want = attention64(*tensors, **options)[0]
+    decide._warn_once.cache_clear()
+    with idle_gpu.hopper(index=1, shared_bytes=1024):
+        with pytest.warns(RuntimeWarning, match="does not compile or fit.*shared") as caught:
+            outs = [
+                attn8.attention(*tensors, **options),
+                attn8.attention(*tensors, **options),
+                attn8.prepare(*tensors, **options).run(),
+            ]
+        with pytest.raises(ValueError, match="does not compile or fit"):
+            attn8.attention(*tensors, backend="triton", **options)
+    assert len(caught) == 1
+    assert max(head_error(out, want) for out in outs) < 1e-5

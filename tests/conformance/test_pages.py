@@ -7,6 +7,9 @@ import attn8
 from engines import DECODING_OPTIONS, moved
 from oracle import attention64, head_error, inputs
 
+# Or a wrong kernel would pass, by failing its self-check.
+pytestmark = pytest.mark.filterwarnings("error:attn8's cache cannot be read in place")
+
 PLAIN = {"is_causal": False, "causal_align": "top_left", "enable_gqa": True}
 
 

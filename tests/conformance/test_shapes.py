@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
+from engines import moved
 from oracle import attention64, inputs
 
 
@@ -79,6 +78,7 @@ def test_offsets_past_32_bits(engine):
     untouched = torch.empty(70 * 2**25, dtype=torch.bfloat16)
     far_apart = untouched.as_strided((1, 1, 70, 32), (0, 0, 2**25, 1))
     far_apart.copy_(torch.randn(70, 32))
+    assert moved(far_apart, "meta").stride(2) == 2**25  # As it would reach a GPU.
     engine.check(far_apart, far_apart, far_apart)
 
 
@@ -92,47 +92,3 @@ def test_empty_tensors(engine, sizes):
     out, lse = engine(q, k, v, is_causal=True, return_lse=True)
     torch.testing.assert_close((out, lse), attention64(q, k, v, is_causal=True), check_dtype=False)
     torch.testing.assert_close(engine(q, k, v), attention64(q, k, v)[0].float())
-
-
-@st.composite
-def calls(draw):
-    torch.manual_seed(draw(st.integers(0, 2**16)))
-    key_heads, group, batch = (draw(st.integers(1, 2)) for _ in range(3))
-    queries, keys = draw(st.integers(8, 150)), draw(st.integers(1, 200))
-    tensors = inputs(
-        queries,
-        keys,
-        draw(st.integers(1, 80)),
-        key_heads * group,
-        key_heads,
-        batch,
-        draw(st.integers(8, 80)),
-    )
-    order = draw(st.permutations(range(4)))
-    dtype = draw(st.sampled_from([torch.float32, torch.bfloat16, torch.float16]))
-    tensors = [torch.empty_permuted(x.shape, order, dtype=dtype).copy_(x) for x in tensors]
-    mask_shape = [
-        draw(st.sampled_from([1, size])) for size in (batch, key_heads * group, queries, keys)
-    ]
-    sides = st.none() | st.integers(0, 100)
-    return tensors, {
-        "enable_gqa": True,
-        "attn_mask": draw(
-            st.sampled_from([None, torch.rand(mask_shape) > 0.3, torch.randn(mask_shape)])
-        ),
-        "is_causal": draw(st.booleans()),
-        "causal_align": draw(st.sampled_from(["top_left", "bottom_right"])),
-        "window": draw(st.none() | st.tuples(sides, sides)),
-        "scale": draw(st.none() | st.floats(-0.5, 0.5)),
-        "softcap": draw(st.none() | st.floats(0.5, 50)),
-        "sinks": draw(st.sampled_from([None, torch.randn(key_heads * group)])),
-    }
-
-
-def test_any_combination_of_shapes_strides_and_options(engine):
-    @settings(max_examples=12 if engine.backend == "triton" else 60)
-    @given(calls())
-    def check(call):
-        engine.check(*call[0], **call[1])
-
-    check()

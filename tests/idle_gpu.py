@@ -1,0 +1,72 @@
+"""A GPU that computes nothing, so that Triton's real loader and launcher run on CPU tensors."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+from triton.backends.nvidia import driver as nvidia
+from triton.runtime import driver
+
+from attn8.backends import candidates
+from attn8.backends.triton import backend, compiled, launch
+
+HERE = Path(__file__).parent
+
+
+@functools.cache
+def _library():
+    """Every entry point that Triton names succeeds. idle_gpu.c has those that must answer."""
+    sources = Path(nvidia.__file__).parent.glob("driver.*")
+    names = {name for file in sources for name in re.findall(r"\bcu[A-Z]\w+", file.read_text())}
+    stubs = [
+        f"__attribute__((weak)) int {name}{version}() {{ return 0; }}"
+        for name in sorted(names)
+        for version in ("", "_v2")
+    ]
+    folder = tempfile.TemporaryDirectory()
+    file = Path(folder.name, "libcuda.so.1")
+    command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{file.name}", "-o", file]
+    subprocess.run(
+        [*command, HERE / "idle_gpu.c", "-xc", "-"], input="\n".join(stubs), text=True, check=True
+    )
+    file.with_suffix("").symlink_to(file)
+    return ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL), folder
+
+
+@contextlib.contextmanager
+def hopper(index=0, shared_bytes=227 * 1024):
+    """Yields the count of launches. Triton remembers what it has loaded by the index."""
+    library, folder = _library()
+    ctypes.c_int.in_dll(library, "shared_bytes").value = shared_bytes
+    gpu = backend.TritonBackend()
+    gpu._verdicts[torch.device("cpu")] = None  # No self-check could pass.
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, TRITON_LIBCUDA_PATH=folder.name))
+        idle = nvidia.CudaDriver()
+        idle.get_current_device = lambda: index
+        idle.get_current_stream = lambda *_: 0
+        idle.get_device_capability = lambda *_: (9, 0)
+        driver.set_active(idle)
+        stack.callback(driver.set_active, None)
+        for patch in (
+            mock.patch.dict(candidates.CANDIDATES, cpu=("triton",)),
+            mock.patch.dict(launch._plans, clear=True),
+            mock.patch.dict(compiled._failures, clear=True),
+            mock.patch.multiple(
+                backend,
+                TritonBackend=lambda: gpu,
+                architecture_of=lambda _: "sm_90",
+                _on=lambda _: contextlib.nullcontext(),
+            ),
+        ):
+            stack.enter_context(patch)
+        candidates.load_backend.cache_clear()
+        stack.callback(candidates.load_backend.cache_clear)
+        yield ctypes.c_long.in_dll(library, "launches")
