@@ -34,18 +34,26 @@ architectures: $(VENV)/dev.installed
 
 # The GPU backend without a GPU. By default int16 is left out: auto runs its kernels on wide heads.
 GPU_PROOF_ARGS ?= -k 'not int16'
-gpu-proof: $(VENV)/dev.installed
-	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 ATTN8_TEST_TRITON=cpu $(BIN)/pytest -q -n auto \
-		tests/conformance tests/backends/test_triton.py $(GPU_PROOF_ARGS)
-	$(BIN)/pytest -q -n auto -m compiles tests/backends/test_triton_compiles.py
+OLDEST_TRITON := $(VENV)/triton-3.6
+INTERPRET = OMP_NUM_THREADS=1 TRITON_INTERPRET=1 ATTN8_TEST_TRITON=cpu $(BIN)/pytest -q -n auto
+COMPILE = $(BIN)/pytest -q -n auto -m compiles tests/backends/test_triton_compiles.py
+gpu-proof: $(VENV)/dev.installed $(OLDEST_TRITON)
+	$(INTERPRET) tests/gpu tests/conformance $(GPU_PROOF_ARGS)
+	$(COMPILE)
+	PYTHONPATH=$(OLDEST_TRITON) $(INTERPRET) tests/gpu/test_kernels.py
+	PYTHONPATH=$(OLDEST_TRITON) $(COMPILE)
+
+$(OLDEST_TRITON): | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ 'triton==3.6.*'
 
 # The kernels that this CPU cannot run. Needs cmake, g++-aarch64-linux-gnu, qemu-user and llvm-mca.
 isa-proof: $(VENV)/dev.installed
 	scripts/$@.sh $(abspath $(BIN))
 
-# Uses the torch, Triton, pytest and hypothesis of $(PYTHON), since it must not need a network.
+# Uses the torch, Triton and pytest of $(PYTHON), since it must not need a network.
+OUT ?= gpu-check
 gpu-check:
-	$(PYTHON) scripts/gpu_check.py gpu-check.json
+	$(PYTHON) scripts/gpu_check.py "$(OUT)" $(ARGS)
 
 lpips-check: $(VENV)/dev.installed
 	scripts/$@.sh $(abspath $(BIN))

@@ -1,126 +1,138 @@
-"""Checks and times the GPU backend, without a network or a build. Usage: gpu_check.py OUT.json"""
+"""Times and then tests the GPU backend. It needs only torch, Triton and pytest, and no build.
 
-import functools
+Every result and failure is in the folder as soon as it is known. With TRITON_INTERPRET=1 it
+rehearses on tiny shapes, and its times mean nothing.
+"""
+
+import argparse
 import json
+import multiprocessing
 import os
-import subprocess
 import sys
-import tempfile
-from importlib.util import find_spec
+import time
+import traceback
+from collections.abc import Callable
 from pathlib import Path
-from statistics import median
-from xml.etree import ElementTree
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "src"))
 
+import gpu_timings  # noqa: E402
+import pytest  # noqa: E402
 import torch  # noqa: E402
+import triton  # noqa: E402
 
-import attn8  # noqa: E402
-from attn8.measure.peers import ON_GPUS, Inputs, UnavailableError  # noqa: E402
-from attn8.measure.timing import speedup, time_call  # noqa: E402
-from attn8.numerics.metrics import relative_error  # noqa: E402
 from attn8.spec.files import write_atomically  # noqa: E402
 
-TEST_SECONDS, ROUNDS = 330, 9
-# [batch, heads, tokens, head size], and whether causal.
-SHAPES = {
-    "flux 1024 px": ((1, 24, 4608, 128), False),
-    "flux 2048 px": ((1, 24, 16896, 128), False),
-    "wan": ((1, 12, 32760, 128), False),
-    "video vae": ((4, 32, 1797, 64), False),
-    "causal prefill": ((1, 32, 8192, 128), True),
-}
+# Of the time that is left, the most that each stage may take. The tests get the rest.
+TIME_SHARES = {"speed": 0.4, "shares": 0.15, "tiles": 0.3, "defaults": 0.3}
+MOST_TEST_PROCESSES = 12  # Most of their time goes on compiling.
 
 
-def run_tests() -> dict[str, object]:
-    """Most of the time goes on compiling, which parallel workers share."""
-    workers = ["-n", str(min(12, os.cpu_count() or 1))] if find_spec("xdist") else []
-    environment = {
-        "ATTN8_TEST_TRITON": "cuda",
-        "PYTHONPATH": str(ROOT / "src"),
-        "OMP_NUM_THREADS": "1",
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "tests.xml")
-        tests = ["tests/backends/test_triton.py", "tests/conformance"]
-        # An interrupt, unlike a kill, lets pytest write its report.
-        command = [
-            "timeout",
-            "-k",
-            "20",
-            "-s",
-            "INT",
-            str(TEST_SECONDS),
-            sys.executable,
-            "-m",
-            "pytest",
-        ]
-        status = subprocess.run(
-            [*command, "-q", f"--junitxml={report}", *workers, *tests],
-            cwd=ROOT,
-            env=os.environ | environment,
-        ).returncode
-        cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
-    outcomes = {case.get("name"): next((child.tag for child in case), "passed") for case in cases}
-    return {
-        "all_passed": status == 0,
-        "ran_out_of_time": status in (124, 137),
-        "outcomes": outcomes,
-    }
+def save(path: Path, **content: Any) -> None:
+    machine = "interpreter" if gpu_timings.IS_REHEARSAL else torch.cuda.get_device_name()
+    packages = {"torch": torch.__version__, "triton": triton.__version__}
+    head = {"format": "attn8-gpu-check", "version": 2, "gpu": machine, "packages": packages}
+    write_atomically(path, json.dumps(head | content, indent=1) + "\n")
 
 
-def measure(shape: tuple[int, ...], causal: bool, device: torch.device) -> dict[str, object]:
-    inputs = Inputs(*torch.randn(3, *shape, dtype=torch.bfloat16, device=device), causal=causal)
-    calls = {name: functools.partial(ON_GPUS[name], inputs) for name in ("sdpa_flash", "cudnn")}
-    own = functools.partial(attn8.attention, *inputs.tensors, is_causal=causal, backend="triton")
-    calls |= {name: functools.partial(own, precision=name) for name in ("auto", "int8", "fp8")}
-    want = attn8.attention(
-        *(x[:1, :1].float() for x in inputs.tensors), is_causal=causal, precision="exact"
-    )
-    figures = {}
-    for name in list(calls):
+def append(path: Path, text: str) -> None:
+    with path.open("a") as file:
+        file.write(text + "\n")
+
+
+def run_stage(stage: str, folder: Path) -> None:
+    results: dict[str, Any] = {}
+    for name, measure in gpu_timings.STAGES[stage]():
+        torch.manual_seed(0)
         try:
-            figures[name] = {"error": relative_error(calls[name]()[:1, :1], want)}
-        except UnavailableError as error:
-            figures[name] = {"unavailable": str(error)}
-            del calls[name]
-    seconds = {name: [] for name in calls}
-    for turn in range(ROUNDS):
-        for name in list(calls)[:: -1 if turn % 2 else 1]:
-            seconds[name].append(time_call(calls[name], device))
-    for name, samples in seconds.items():
-        peers = {
-            f"over_{peer}": speedup(seconds[peer], samples) for peer in ON_GPUS if peer in seconds
-        }
-        figures[name] |= {"ms": 1e3 * median(samples), "seconds": samples, **peers}
-    return figures
+            results[name] = measure()
+        except Exception:  # The other measurements are still wanted.
+            results[name] = {"all": {"failed": traceback.format_exc()}}
+        for arm, figures in results[name].items():
+            if "failed" in figures:
+                append(folder / "failures.txt", f"{stage}, {name}, {arm}: {figures['failed']}")
+            shown = (f"{x} {y:.3g}" if isinstance(y, float) else x for x, y in figures.items())
+            print(f"{stage}, {name}, {arm}: {', '.join(shown)}", flush=True)
+        save(folder / f"{stage}.json", results=results)
 
 
-def main(out: Path) -> int:
-    if not torch.cuda.is_available():
-        sys.exit("gpu-check needs a GPU; make gpu-proof checks the kernels without one")
-    import triton
+class Shard:
+    """A pytest plugin that runs a share of the tests, and reports on each at once."""
 
-    result = {
-        "format": "attn8-gpu-check",
-        "version": 1,
-        "gpu": torch.cuda.get_device_name(),
-        "packages": {"torch": torch.__version__, "triton": triton.__version__},
-        "tests": run_tests(),
-        "speed": {},
-    }
-    try:
-        for name, (shape, causal) in SHAPES.items():
-            figures = result["speed"][name] = measure(shape, causal, torch.device("cuda"))
-            print(
-                name,
-                {arm: round(found["ms"], 3) for arm, found in figures.items() if "ms" in found},
-            )
-    finally:
-        write_atomically(out, json.dumps(result, indent=1))
-    return 0 if result["tests"]["all_passed"] else 1
+    def __init__(self, index: int, count: int, folder: Path) -> None:
+        self.own, self.folder = slice(index, None, count), folder
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items[:] = items[self.own]
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.when == "call" or not report.passed:
+            append(self.folder / "tests.txt", f"{report.outcome} {report.nodeid}")
+        self.pytest_collectreport(report)
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if report.failed:
+            append(self.folder / "failures.txt", f"{report.nodeid}\n{report.longreprtext}")
+
+
+def run_tests(shard: Shard, selection: str) -> None:
+    os.environ["ATTN8_TEST_TRITON"] = gpu_timings.DEVICE.type
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    torch.set_num_threads(1)
+    os.chdir(ROOT)
+    options = ["-p", "no:cacheprovider", "-qq", "--tb=short", "--no-summary", "-k", selection]
+    sys.exit(pytest.main([*options, "tests/gpu", "tests/conformance"], [shard]))
+
+
+def finish_within(
+    seconds: float, name: str, job: Callable[..., None], each: list[tuple[Any, ...]], folder: Path
+) -> bool:
+    """In processes of their own, since a fault on the device ruins all later calls of one."""
+    deadline, context = time.monotonic() + seconds, multiprocessing.get_context("spawn")
+    processes = [context.Process(target=job, args=arguments) for arguments in each]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+        if process.exitcode:
+            append(folder / "failures.txt", f"{name}: a process ended with {process.exitcode}")
+    late = [process for process in processes if process.is_alive()]
+    for process in late:
+        process.kill()
+        process.join()
+    return not late
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="new or empty")
+    parser.add_argument("--seconds", type=float, default=560, help="for everything")
+    parser.add_argument("--only", nargs="+", choices=[*TIME_SHARES, "tests"])
+    parser.add_argument("-k", default="", help="selects tests, as in pytest")
+    arguments = parser.parse_args()
+    folder, deadline = arguments.folder.resolve(), time.monotonic() + arguments.seconds
+    if not (gpu_timings.IS_REHEARSAL or torch.cuda.is_available()):
+        parser.error("there is no GPU; make gpu-proof checks the kernels without one")
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        parser.error(f"{folder} is not an empty folder; its results would mix with these")
+    folder.mkdir(parents=True, exist_ok=True)
+
+    count, unfinished = min(MOST_TEST_PROCESSES, os.cpu_count() or 1), []
+    for stage in arguments.only or [*TIME_SHARES, "tests"]:
+        job, each = run_stage, [(stage, folder)]
+        if stage == "tests":
+            job, each = run_tests, [(Shard(i, count, folder), arguments.k) for i in range(count)]
+        share = 1 if arguments.only else TIME_SHARES.get(stage, 1)
+        if not finish_within(share * (deadline - time.monotonic()), stage, job, each, folder):
+            unfinished.append(stage)
+        has_failed = (folder / "failures.txt").exists()
+        save(folder / "summary.json", reached=stage, out_of_time=unfinished, failed=has_failed)
+    print(f"\nOut of time: {', '.join(unfinished) or 'none'}. Failed: {has_failed}. See {folder}")
+    return int(has_failed or bool(unfinished))
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main())

@@ -1,0 +1,194 @@
+"""The timings of gpu_check.py. Each stage yields named measurements, which are yet to be taken."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Iterator
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+import attn8
+from attn8.backends.candidates import load_backend
+from attn8.backends.protocol import KernelError
+from attn8.backends.triton import backend, launch, verdict
+from attn8.backends.triton.tiles import Target, Tile
+from attn8.measure.peers import ANYWHERE, ON_GPUS, Inputs, UnavailableError
+from attn8.measure.timing import speedup, time_call
+from attn8.numerics.metrics import relative_error
+from attn8.spec.describe import describe
+from attn8.spec.problem import Problem
+
+IS_REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cpu") if IS_REHEARSAL else torch.device("cuda", 0)
+ROUNDS, CALLS_PER_ROUND = (1, 1) if IS_REHEARSAL else (9, 3)
+
+
+class Shape(NamedTuple):
+    batch: int
+    heads: int
+    tokens: int
+    width: int
+    causal: bool = False
+
+
+SHAPES = {
+    "flux 1024 px": Shape(1, 24, 4608, 128),
+    "32k tokens": Shape(1, 12, 32768, 128),
+    "causal prefill": Shape(1, 32, 8192, 128, causal=True),
+    "video vae": Shape(4, 32, 1797, 64),
+    "wan": Shape(1, 12, 32760, 128),
+}
+if IS_REHEARSAL:
+    SHAPES = {"rehearsal": Shape(1, 1, 256, 32, causal=True)}
+
+Arms = dict[str, Callable[[], torch.Tensor]]
+Stage = Iterator[tuple[str, Callable[[], dict[str, Any]]]]
+
+
+def gaussian(shape: Shape) -> Inputs:
+    tensors = torch.randn(3, *shape[:4], dtype=torch.bfloat16, device=DEVICE)
+    return Inputs(*tensors, causal=shape.causal)
+
+
+def spread(shape: Shape) -> Inputs:
+    """Synthetic, with what real layers have: sharp heads, loud channels and offsets."""
+
+    def noise(*sizes: int) -> torch.Tensor:
+        return torch.randn(sizes, device=DEVICE)
+
+    q, k, v = (noise(*shape[:4]) * (0.2 * noise(shape.tokens, 1)).exp() for _ in range(3))
+    q *= torch.linspace(1, 3, shape.heads, device=DEVICE)[:, None, None]
+    loudness = (0.7 * noise(shape.heads, 1, shape.width)).exp()
+    k += 2 * noise(shape.heads, 1, shape.width)
+    tensors = q / loudness, k * loudness, v * loudness.sqrt()
+    return Inputs(*(x.bfloat16() for x in tensors), causal=shape.causal)
+
+
+def problem_of(inputs: Inputs) -> Problem:
+    return describe(*inputs.tensors, is_causal=inputs.causal)[0]
+
+
+def own_target(problem: Problem) -> Target:
+    return backend.TritonBackend().target(problem)
+
+
+def variant(inputs: Inputs, **changes: Any) -> Callable[[], torch.Tensor]:
+    problem = problem_of(inputs)
+    target = own_target(problem)._replace(**changes)
+
+    def run() -> torch.Tensor:
+        with backend._on(DEVICE):
+            return launch.run(problem, target)[0]
+
+    return run
+
+
+def alternating(arms: dict[str, Callable[[], Any]]) -> dict[str, list[float]]:
+    seconds: dict[str, list[float]] = {name: [] for name in arms}
+    for turn in range(ROUNDS):
+        for name, arm in list(arms.items())[:: -1 if turn % 2 else 1]:
+            total = time_call(lambda arm=arm: [arm() for _ in range(CALLS_PER_ROUND)], DEVICE)
+            seconds[name].append(total / CALLS_PER_ROUND)
+    return seconds
+
+
+def compare(inputs: Inputs, own: Arms) -> dict[str, Any]:
+    """Beside SDPA's backends. The error is that of the last head's first queries."""
+    peers = {"sdpa": ANYWHERE["sdpa"], "flash": ON_GPUS["sdpa_flash"], "cudnn": ON_GPUS["cudnn"]}
+    arms = {name: functools.partial(peer, inputs) for name, peer in peers.items()} | own
+    q, k, v = (x[:1, -1:].float() for x in inputs.tensors)
+    exactly = {"is_causal": inputs.causal, "precision": "exact"}
+    want, figures = attn8.attention(q[:, :, :2048], k, v, **exactly), {}
+    for name in list(arms):
+        try:
+            figures[name] = {"error": relative_error(arms[name]()[:1, -1:, :2048], want)}
+        except (UnavailableError, KernelError, ValueError) as error:
+            figures[name] = {"unavailable" if name in peers else "failed": str(error)}
+            del arms[name]
+    operations = 4 * inputs.query.numel() * inputs.key.shape[2] / (2 if inputs.causal else 1)
+    seconds = alternating(arms)
+    for name, samples in seconds.items():
+        figures[name] |= {"ms": 1e3 * median(samples), "tops": operations / median(samples) / 1e12}
+        figures[name] |= {f"over_{x}": speedup(seconds[x], samples) for x in peers if x in seconds}
+    return figures
+
+
+def speed() -> Stage:
+    """Quantization and the host's time are included."""
+
+    def measure(shape: Shape, make: Callable[[Shape], Inputs]) -> dict[str, Any]:
+        inputs = make(shape)
+        own = functools.partial(attn8.attention, *inputs.tensors, is_causal=shape.causal)
+        arms = {
+            precision: functools.partial(own, precision=precision, backend="triton")
+            for precision in ("auto", "int8", "fp8")
+        }
+        return compare(inputs, arms | {"auto with fp8 values": variant(inputs, fp8_values=True)})
+
+    for name, shape in SHAPES.items():
+        for make in (gaussian, spread):
+            yield f"{name}, {make.__name__}", functools.partial(measure, shape, make)
+
+
+def shares() -> Stage:
+    def measure(shape: Shape) -> dict[str, Any]:
+        problem = problem_of(spread(shape))
+        plan = launch.plan_for(problem, own_target(problem))
+        with backend._on(DEVICE):
+            held, launches = plan.packing(problem)
+            launches.append(plan.attending(held)[1])
+            arms = {x.kernel.__name__: functools.partial(plan.launcher, x) for x in launches}
+            for arm in arms.values():
+                arm()
+            ms = {name: 1e3 * median(samples) for name, samples in alternating(arms).items()}
+            start = time.perf_counter()
+            plan.run(plan.pack(problem))
+            host = 1e3 * (time.perf_counter() - start)
+        kernels = {name: {"ms": x, "share": x / sum(ms.values())} for name, x in ms.items()}
+        return kernels | {"host": {"ms": host}}
+
+    for name, shape in SHAPES.items():
+        yield name, functools.partial(measure, shape)
+
+
+def tiles() -> Stage:
+    def measure(shape: Shape) -> dict[str, Any]:
+        inputs = gaussian(shape)
+        arms = {str(Tile(*each)): variant(inputs, tile=Tile(*each)) for each in backend.SCHEDULES}
+        return compare(inputs, arms)
+
+    for name, shape in list(SHAPES.items())[:2]:
+        yield name, functools.partial(measure, shape)
+
+
+def defaults() -> Stage:
+    """What a user gets unasked: the self-check, the races, and a step on a cache."""
+    gpu = load_backend("triton")
+
+    def check() -> dict[str, Any]:
+        fault = gpu.unavailable(DEVICE)
+        return {"result": {"failed": fault} if fault else {"passed": True}}
+
+    def race(shape: Shape) -> dict[str, Any]:
+        like = verdict._like(problem_of(gaussian(shape)), shape.tokens, shape.heads)
+        return {"auto": {"over_sdpa": verdict.race(like, gpu.run)}}
+
+    def decode(keys: int) -> dict[str, Any]:
+        k, v = torch.randn(2, 1, 8, keys, 128, dtype=torch.bfloat16, device=DEVICE)
+        inputs = Inputs(torch.randn(1, 32, 1, 128, dtype=k.dtype, device=DEVICE), k, v)
+        caches = {f"{bits} bits": attn8.KVCache(bits) for bits in (8, 4)}
+        for cache in caches.values():
+            cache.append(k, v)
+        step = functools.partial(attn8.KVCache.attend, query=inputs.query, backend="triton")
+        return compare(inputs, {name: functools.partial(step, x) for name, x in caches.items()})
+
+    yield "self-check", check
+    for tokens, heads in [(256, 1)] if IS_REHEARSAL else verdict.SIZES:
+        yield f"race at {tokens} tokens", functools.partial(race, Shape(1, heads, tokens, 128))
+    for keys in (70,) if IS_REHEARSAL else (1024, 16384):
+        yield f"decoding on {keys} keys", functools.partial(decode, keys)
+
+
+STAGES = {stage.__name__: stage for stage in (speed, shares, tiles, defaults)}
