@@ -1,6 +1,7 @@
 """8-bit attention for PyTorch."""
 
 from attn8 import compat, distributed
+from attn8.advice.check import check
 from attn8.cache.kv_cache import KVCache
 from attn8.dispatch.attention import attention
 from attn8.dispatch.prepare import Prepared, prepare
@@ -26,6 +27,7 @@ __all__ = [
     "attention",
     "attention_varlen",
     "calibrate",
+    "check",
     "compat",
     "distributed",
     "enabled",

@@ -1,5 +1,6 @@
 """attn8.calibrate: measures each layer on real activations."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -107,8 +108,7 @@ def measure_layers(
     """`watch` is shown each attention call, with its layer's name."""
     check_method("auto", backend)
     check_flag("linear", linear)
-    if not callable(run):
-        raise TypeError(f"run must be a function that runs the model, not {type(run).__name__}")
+    job = bound(run, model)
     measurements: dict[str, Measurements] = {}
 
     def site_for(name: str) -> Site:
@@ -124,15 +124,18 @@ def measure_layers(
         )
 
     with covered(model, site_for), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        run(model) if _takes_an_argument(run) else run()
+        job()
     if not measurements:
         raise ValueError("run() met no attention in this model; it must call the model's forward")
     return measurements
 
 
-def _takes_an_argument(run: Callable[..., object]) -> bool:
+def bound(run: Callable[..., Any], model: Any) -> Callable[[], Any]:
+    """Gives it the model, if it takes an argument."""
+    if not callable(run):
+        raise TypeError(f"run must be a function that runs the model, not {type(run).__name__}")
     try:
         inspect.signature(run).bind()
     except TypeError:
-        return True
-    return False
+        return functools.partial(run, model)
+    return run

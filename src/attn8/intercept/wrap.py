@@ -145,22 +145,39 @@ def _install(module: nn.Module, wrapping: Wrapping) -> None:
     vars(module)["forward"] = Wrapper(run.func, *run.args)
 
 
-def unmark(module: nn.Module) -> None:
+def lift(module: nn.Module) -> Callable[[], None] | None:
+    """Takes the mark off. The function that it returns puts the same objects back."""
     attributes = vars(module)
-    wrapping = attributes.pop("_attn8", None)
+    wrapping = attributes.get("_attn8")
     if wrapping is None:
-        return
-    remove_pre_hook(module, keep_unfused)
+        return None
+    names, forward = ["_attn8"], attributes.get("forward")
     if isinstance(getattr(attributes.get(REPLICATE), "__self__", None), ClassForward):
-        del attributes[REPLICATE]
-    forward = attributes.get("forward")
+        names.append(REPLICATE)
     if isinstance(forward, functools.partial) and forward.args and forward.args[0] is wrapping:
-        del attributes["forward"]
-        if wrapping.replaced is not None:
-            attributes["forward"] = wrapping.replaced
-    wrapping.site = wrapping.outline = None
-    if wrapping.transposed is not None:
-        forget(getattr(module, "weight", None))
+        names.append("forward")
+    taken = {name: attributes.pop(name) for name in names}
+    if "forward" in taken and wrapping.replaced is not None:
+        attributes["forward"] = wrapping.replaced
+    remove_pre_hook(module, keep_unfused)
+    site, wrapping.site = wrapping.site, None
+
+    def put_back() -> None:
+        attributes.update(taken)
+        wrapping.site = site
+        if wrapping.is_torch_encoder_layer:
+            module.register_forward_pre_hook(keep_unfused)
+
+    return put_back
+
+
+def unmark(module: nn.Module) -> None:
+    wrapping = vars(module).get("_attn8")
+    if wrapping is not None:
+        lift(module)
+        wrapping.outline = None
+        if wrapping.transposed is not None:
+            forget(getattr(module, "weight", None))
 
 
 def site_of(module: Any) -> Site | None:
@@ -168,15 +185,18 @@ def site_of(module: Any) -> Site | None:
     return None if wrapping is None else wrapping.site
 
 
+def _marked(root: nn.Module) -> list[tuple[nn.Module, Wrapping]]:
+    return [(x, vars(x)["_attn8"]) for x in root.modules() if "_attn8" in vars(x)]
+
+
 def linear_weights(root: nn.Module) -> list[tuple[Any, bool]]:
     """Of each layer that runs in 8 bits: its weight, and whether that is transposed."""
-    marked = [(x, vars(x)["_attn8"]) for x in root.modules() if "_attn8" in vars(x)]
-    return [(x.weight, own.transposed) for x, own in marked if own.transposed is not None]
+    return [(x.weight, own.transposed) for x, own in _marked(root) if own.transposed is not None]
 
 
 def outline_of(root: nn.Module) -> Outline:
-    marked = [(x, vars(x)["_attn8"]) for x in root.modules() if "_attn8" in vars(x)]
-    return Outline(root, [x for x, own in marked if own.watches or own.asks or own.writes_out])
+    attending = [x for x, own in _marked(root) if own.watches or own.asks or own.writes_out]
+    return Outline(root, attending)
 
 
 def keep_unfused(module: nn.Module, args: Any) -> None:

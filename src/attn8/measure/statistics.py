@@ -1,10 +1,12 @@
 """Ratios with a confidence interval."""
 
 import math
-from statistics import fmean, stdev
+from itertools import accumulate
+from statistics import fmean, median, stdev
 from typing import NamedTuple
 
 CONFIDENCE = 0.99
+MEDIAN_CONFIDENCE, FEWEST_FOR_A_MEDIAN = 0.95, 6
 
 
 class Ratio(NamedTuple):
@@ -34,6 +36,16 @@ def paired(speedups: list[float]) -> Ratio:
     if len(logs) < 2:
         return Ratio(speedups[0], 0, math.inf)
     return _ratio(fmean(logs), stdev(logs) / math.sqrt(len(logs)), len(logs) - 1)
+
+
+def median_ratio(speedups: list[float]) -> Ratio:
+    """The sign test's interval, which outliers do not move and which needs no SciPy."""
+    ordered, count = sorted(speedups), len(speedups)
+    allowed = (1 - MEDIAN_CONFIDENCE) / 2 * 2**count
+    tails = accumulate(math.comb(count, below) for below in range(count))
+    rank = sum(tail <= allowed for tail in tails)
+    low, high = (ordered[rank - 1], ordered[-rank]) if rank else (0, math.inf)
+    return Ratio(median(ordered), low, high)
 
 
 def unpaired(old_seconds: list[float], new_seconds: list[float]) -> Ratio:

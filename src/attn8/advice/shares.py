@@ -1,0 +1,69 @@
+"""The shares of a job's time that go on attention and on linear layers."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from attn8.torch_private import builtin_sdpa, multi_head_body
+
+_LINEAR = (functional.linear, torch.addmm)
+_PRODUCTS = (
+    *(torch.matmul, torch.bmm, torch.baddbmm, torch.einsum),
+    *(Tensor.matmul, Tensor.__matmul__, Tensor.bmm, Tensor.baddbmm),
+)
+_SOFTMAX = (functional.softmax, torch.softmax, Tensor.softmax)
+
+
+class Shares(NamedTuple):
+    attention: float
+    linear: float
+
+
+class _Clock(TorchFunctionMode):
+    """Written-out attention is whatever lies from one product, over a softmax, to the next."""
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        super().__init__()
+        self.attention = self.linear = 0.0
+        self._now, self._has_softmax = now, False
+        self._scored_at: float | None = None
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.multi_head_attention_forward:
+            with self:
+                return multi_head_body(*args, **kwargs)
+        self._has_softmax |= func in _SOFTMAX
+        if not (func is builtin_sdpa or func in _LINEAR or func in _PRODUCTS):
+            return func(*args, **kwargs)
+        start = self._now()
+        result = func(*args, **kwargs)
+        end, scored_at, self._scored_at = self._now(), self._scored_at, None
+        if func is builtin_sdpa:
+            self.attention += end - start
+        elif func in _LINEAR:
+            self.linear += end - start
+        elif scored_at is not None and self._has_softmax:
+            self.attention += end - scored_at
+        else:
+            self._scored_at, self._has_softmax = start, False
+        return result
+
+
+def measure_shares(job: Callable[[], object], wait: Callable[[], None]) -> Shares:
+    """Of this thread's work. `wait` returns once the model's device is idle."""
+
+    def now() -> float:
+        wait()
+        return time.perf_counter()
+
+    start = now()
+    with _Clock(now) as clock:
+        job()
+    total = now() - start
+    return Shares(clock.attention / total, clock.linear / total)
