@@ -1,12 +1,14 @@
 import json
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import attn8
 from attn8.hosts.calibrate import plan_from
-from models import Stack
+from models import Stack, needs_tuned_kernel
 
 X = torch.randn(1, 200, 64, generator=torch.Generator().manual_seed(0))
 STORED = Path(__file__).parents[1] / "data" / "plan-v1.json"
@@ -51,7 +53,7 @@ def test_version_1_opens_applies_and_saves_whole(tmp_path):
         model(X)
     assert [call.precision for call in calls] == ["int8", "exact"]
     attn8.Plan.load(STORED).save(tmp_path / "plan.json")
-    migrated = json.loads(STORED.read_text()) | {"version": 2, "tolerances": {}}
+    migrated = json.loads(STORED.read_text()) | {"version": 3, "tolerances": {}, "weights": {}}
     assert json.loads((tmp_path / "plan.json").read_text()) == migrated
 
 
@@ -64,7 +66,7 @@ def test_a_plan_saved_on_windows_opens(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 3', "upgrade"),
+        ('"version": 1', '"version": 4', "upgrade"),
         ('"layers.0": "int8"', '"layers.0": "int4"', "int4"),
         ('"layers.0": "int8"', '"layers.1": "int8"', "twice"),
         ('"budget"', '"budgte"', "budgte"),
@@ -94,3 +96,82 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="disk full"):
         attn8.Plan.load(STORED).save(tmp_path / "plan.json")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_precisions_are_read_in_any_letter_case(tmp_path):
+    (tmp_path / "plan.json").write_text(STORED.read_text().replace('0": "int8"', '0": "INT8"'))
+    assert attn8.Plan.load(tmp_path / "plan.json") == attn8.Plan.load(STORED)
+
+
+@needs_tuned_kernel
+@torch.no_grad()
+def test_a_short_example_pins_no_layer_to_exact_and_hides_no_error():
+    model = nn.Sequential(nn.Linear(64, 64), Stack())
+    plan = attn8.calibrate(model, lambda m: m(X[:, :12]), linear=True)
+    assert set(plan.precisions.values()) == {"auto"}
+    attn8.apply(model, plan=plan)(X.repeat(1, 5, 1))
+    assert attn8.stats(model).low_precision == 2
+    tight = attn8.calibrate(model, lambda m: m(X[:, :12]), budget=0.001)
+    assert set(tight.precisions.values()) == {"int16"}
+
+
+@needs_tuned_kernel
+def test_short_calls_beside_a_long_one_do_not_count():
+    model, long = Stack(), X.repeat(1, 5, 1)
+    plans = [
+        attn8.calibrate(model, lambda xs=xs: [model(x) for x in xs])
+        for xs in ([long], [30 * X[:, :2], long, 30 * X[:, :2]])
+    ]
+    alone, mixed = (plan.measurements["layers.0"]["int8"]["error"] for plan in plans)
+    assert alone == mixed
+
+
+class Adapted(nn.Module):
+    """Laid out as PEFT's LoRA layer is."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.base_layer = layer
+        self.lora_A = nn.ModuleDict({"default": nn.Linear(64, 192)})
+
+    def forward(self, x):
+        return self.base_layer(x)
+
+
+def wrapped(stack):
+    for layer in stack.layers:
+        layer.project = Adapted(layer.project)
+    return nn.Sequential(nn.Sequential(nn.Identity(), stack), nn.Linear(64, 64))
+
+
+@pytest.mark.parametrize("calibrated_inside", [False, True])
+@torch.no_grad()
+def test_a_plan_fits_the_same_model_inside_a_wrapper(calibrated_inside):
+    bare, other = Stack(), Stack()
+    other.load_state_dict(bare.state_dict())
+    first, second = (bare, wrapped(other))[:: -1 if calibrated_inside else 1]
+    plan = attn8.calibrate(first, lambda m: m(X), linear=True)
+    if calibrated_inside:
+        del plan.precisions["1"]  # The wrapper's own.
+    plan.precisions[next(x for x in plan.precisions if x.endswith("layers.1"))] = "int16"
+    with warnings.catch_warnings(action="error"), attn8.record() as calls:
+        attn8.apply(second, plan=plan, backend="cpu")(X)
+    assert [(x.kind, x.precision) for x in calls] == [
+        *[("linear", "auto"), ("attention", "auto")],
+        *[("linear", "auto"), ("attention", "int16")],
+    ]
+
+
+def test_a_plan_for_one_tower_does_not_fit_two():
+    with pytest.raises(ValueError, match=r"not in the plan: '1\.layers\.0'"):
+        attn8.apply(nn.Sequential(Stack(), Stack()), plan=STORED)
+
+
+def test_other_weights_get_a_warning_and_another_dtype_none(tmp_path):
+    model = Stack()
+    attn8.calibrate(model, lambda m: m(X)).save(tmp_path / "plan.json")
+    with warnings.catch_warnings(action="error"):
+        attn8.apply(model.bfloat16(), plan=tmp_path / "plan.json")
+    for path in (tmp_path / "plan.json", STORED.with_name("plan-v3.json")):
+        with pytest.warns(UserWarning, match="other weights"):
+            attn8.apply(Stack(), plan=path)

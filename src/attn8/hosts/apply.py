@@ -55,8 +55,7 @@ def apply(
             )
         if tolerance is not None:
             raise ValueError("a plan sets each layer's tolerance; pass tolerance to calibrate")
-        plan = plan if isinstance(plan, Plan) else Plan.load(plan)
-        plan.check_fit(modules)
+        plan = (plan if isinstance(plan, Plan) else Plan.load(plan))._fitted(modules)
         precisions, tolerances = plan.precisions, plan.tolerances
         _check_linear_layers(plan, modules, suited_linear_layers(model))
     skipped = _skipped(modules, [skip] if isinstance(skip, str) else list(skip))

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,20 @@ import torch
 from attn8.dispatch.caller import Caller, Notices
 from attn8.hosts.cover import covered, named_modules
 from attn8.intercept.site import Site
-from attn8.plans.measure import CANDIDATES, Candidates, fastest, measure_call, measure_linear
-from attn8.plans.plan import WITHIN, Measurements, Plan, layers_like
+from attn8.plans.fit import layers_like, sample_weights
+from attn8.plans.measure import (
+    CANDIDATES,
+    Candidates,
+    fastest,
+    is_too_short,
+    measure_call,
+    measure_linear,
+)
+from attn8.plans.plan import WITHIN, Measurements, Plan
 from attn8.spec.checks import check_flag, check_method, checked_tolerance, finite_number
 from attn8.spec.problem import Problem
+
+_MOST_SHORT_CALLS = 4
 
 
 @dataclass(eq=False, kw_only=True)
@@ -24,6 +35,7 @@ class _Observer(Site):
     candidates: Candidates
     measurements: dict[str, Measurements]
     watch: Callable[[str, Problem], None] | None
+    _short_calls: float = 0  # They speak for a layer until it has had a long one.
 
     def passes(self, query: Any, key: Any, value: Any) -> bool:
         return False
@@ -33,7 +45,17 @@ class _Observer(Site):
             raise ValueError(
                 f"{self.caller.name} runs with dropout; call model.eval() before calibrating"
             )
-        measure_call(problem, self.candidates, self.backend, self._layer())
+        layer = self._layer()
+        if not is_too_short(problem, self.backend):
+            if self._short_calls < math.inf:
+                layer.clear()
+            self._short_calls = math.inf
+            measure_call(problem, self.candidates, self.backend, layer)
+        elif self._short_calls < _MOST_SHORT_CALLS:
+            self._short_calls += 1
+            measure_call(problem, self.candidates, self.backend, layer)
+            for figures in layer.values():  # Each of them would run exactly.
+                figures["seconds"] = layer["exact"]["seconds"]
         if self.watch is not None:
             self.watch(self.caller.name or "", problem)
 
@@ -71,7 +93,7 @@ def calibrate(
     Args:
         run: Runs the model on typical input. It gets the model if it takes an argument. Every layer
             passes on its exact output, so errors do not compound. The model is left as it was.
-        backend: As for ``apply``. With None, a layer that no kernel would speed up is left exact.
+        backend: As for ``apply``.
         tolerance: Also try each layer within this tolerance. It is then the default budget.
         linear: Also plan the linear layers.
     """
@@ -88,13 +110,15 @@ def calibrate(
 def plan_from(
     model: Any, measurements: dict[str, Measurements], budget: float, tolerance: float | None = None
 ) -> Plan:
+    modules = dict(named_modules(model))
     chosen = {
         name: fastest(measurements.get(name, {}), budget)
-        for name in layers_like(measurements, dict(named_modules(model)))
+        for name in layers_like(measurements, modules)
     }
     precisions = {name: "auto" if x == WITHIN else x for name, x in chosen.items()}
     tolerances = {name: tolerance for name, x in chosen.items() if tolerance and x == WITHIN}
-    return Plan(precisions, float(budget), measurements, tolerances)
+    weights = {name: x for name in chosen if (x := sample_weights(modules[name]))}
+    return Plan(precisions, float(budget), measurements, tolerances, weights)
 
 
 def measure_layers(

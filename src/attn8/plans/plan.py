@@ -2,16 +2,18 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+import warnings
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from torch import nn
 
+from attn8.plans.fit import has_other_weights, locate
 from attn8.spec.checks import check_choice, checked_tolerance, finite_number
 from attn8.spec.files import PathLike, read_versioned_json, write_atomically
 from attn8.spec.recipe import PRECISIONS
 
-_FORMAT, _VERSION = "attn8-plan", 2  # The first had no tolerances.
+_FORMAT, _VERSION = "attn8-plan", 3  # The first had no tolerances, and the second no weights.
 
 WITHIN = "tolerance"  # Among the measurements, in place of a precision.
 
@@ -27,9 +29,10 @@ class Plan:
     budget: float | None = None
     measurements: dict[str, Measurements] = field(default_factory=dict)
     tolerances: dict[str, float] = field(default_factory=dict)  # For some of the layers.
+    weights: dict[str, list[float]] = field(default_factory=dict)  # A few, to know them again.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"tolerances": {}} | state)
+        vars(self).update({"tolerances": {}, "weights": {}} | state)
 
     def __post_init__(self) -> None:
         for name, precision in self.precisions.items():
@@ -58,13 +61,14 @@ class Plan:
             "precisions": self.precisions,
             "tolerances": self.tolerances,
             "measurements": measurements,
+            "weights": self.weights,
         }
         write_atomically(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
 
     @classmethod
     def load(cls, path: PathLike) -> "Plan":
         document = read_versioned_json(path, _FORMAT, _VERSION)
-        known = ("format", "version", "budget", "precisions", "tolerances", "measurements")
+        known = ("format", "version", *(each.name for each in fields(cls)))
         if unknown := [key for key in document if key not in known]:
             raise ValueError(
                 f"{path} has the unknown key {unknown[0]!r}; a plan has {', '.join(known)}"
@@ -78,26 +82,35 @@ class Plan:
             raise ValueError(f'{path} has "tolerances": {tolerances!r}; give one by layer name')
         try:
             measurements = _read_measurements(document.get("measurements", {}))
-            return cls(precisions, budget, measurements, tolerances)
+            precisions = {k: x.lower() if type(x) is str else x for k, x in precisions.items()}
+            weights = _read_weights(document.get("weights", {}))
+            return cls(precisions, budget, measurements, tolerances, weights)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
     def check_fit(self, modules: dict[str, nn.Module]) -> None:
         """The plan must name every module of the classes that it names at all, and no other."""
+        self._fitted(modules)
+
+    def _fitted(self, modules: dict[str, nn.Module]) -> "Plan":
+        """With the names that its layers have among these modules."""
         self.__post_init__()
-        absent = [name for name in self.precisions if name not in modules]
-        unplanned = [
-            name for name in layers_like(self.precisions, modules) if name not in self.precisions
-        ]
-        differences = [
-            f"{label}: {', '.join(map(repr, names))}"
-            for label, names in (("not in the model", absent), ("not in the plan", unplanned))
-            if names
-        ]
-        if differences:
-            raise ValueError(
-                f"the plan does not fit this model ({'; '.join(differences)}); calibrate it again"
+        names = locate(self.precisions, modules)
+        if changed := [
+            name
+            for name, stored in self.weights.items()
+            if name in names and has_other_weights(stored, modules[names[name]])
+        ]:
+            warnings.warn(
+                f"this plan was calibrated on other weights (in {len(changed)} layers, such as "
+                f"{changed[0]!r}), so its errors may not hold; calibrate it again",
+                stacklevel=3,
             )
+
+        def renamed(table: dict[str, Any]) -> dict[str, Any]:
+            return {names[name]: x for name, x in table.items() if name in names}
+
+        return Plan(renamed(self.precisions), tolerances=renamed(self.tolerances))
 
     def __str__(self) -> str:
         width = max(map(len, self.precisions), default=0)
@@ -111,9 +124,11 @@ class Plan:
         return "\n".join(lines)
 
 
-def layers_like(names: dict[str, Any], modules: dict[str, nn.Module]) -> list[str]:
-    classes = {type(modules[name]) for name in names if name in modules}
-    return [name for name, module in modules.items() if type(module) in classes]
+def _read_weights(stored: Any) -> dict[str, list[float]]:
+    try:
+        return {name: [float(x) for x in sample] for name, sample in stored.items()}
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        raise ValueError('"weights" is damaged; it can be removed without harm') from None
 
 
 def _read_measurements(stored: Any) -> dict[str, Measurements]:
