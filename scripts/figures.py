@@ -7,19 +7,17 @@ Each ratio is the median over rounds in which the arms alternate.
 import copy
 import sys
 from functools import partial
-from pathlib import Path
 
 import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attn8
-import attn8.quality
 from attn8.integrations.transformers import Attn8Cache
 from attn8.measure.hub import quieten_transformers
 from attn8.measure.media import as_pixels, open_sound
 from attn8.measure.runtimes import in_onnxruntime_int8
-from attn8.measure.samples import default_text, load_photograph
+from attn8.measure.samples import SPEECH, default_text, load_photograph
 from attn8.measure.timing import alternate, speedup
 from attn8.measure.usage import peak_extra_bytes
 
@@ -138,7 +136,7 @@ def image_job(name, batch, size):
 
 def speech_job(name):
     rate = 16_000
-    wave = open_sound(Path(attn8.quality.__file__).with_name("synthetic-speech.ogg"), rate)
+    wave = open_sound(SPEECH, rate)
     extract = transformers.AutoFeatureExtractor.from_pretrained(name)
     return load(name).encoder, dict(extract(wave, sampling_rate=rate, return_tensors="pt"))
 

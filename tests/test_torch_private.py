@@ -160,3 +160,10 @@ def test_may_break_graph(fullgraph):
 def test_outside_graphs():
     is_compiling = private.outside_graphs(lambda: torch.compiler.is_dynamo_compiling())
     assert torch.compile(lambda x: x + is_compiling(), backend="eager")(torch.zeros(())) == 0
+
+
+def test_more_graphs():
+    torch.compiler.reset()
+    scaled = torch.compile(lambda x, name: x * len(name), backend="eager", fullgraph=True)
+    with torch._dynamo.config.patch(recompile_limit=1), private.more_graphs(2):
+        assert [scaled(torch.ones(()), name) for name in ("a", "bb")] == [1, 2]

@@ -127,6 +127,12 @@ def tensor_without_data(cls: Any, shape: tuple[int, ...], like: torch.Tensor) ->
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
 
+def more_graphs(factor: int) -> Any:
+    """A context in which torch.compile keeps so many times more graphs of one function."""
+    config = torch._dynamo.config
+    return config.patch(recompile_limit=factor * config.recompile_limit)
+
+
 def is_compile_shell(module: nn.Module) -> bool:
     """Whether this is what torch.compile(module) returns."""
     return "_orig_mod" in module._modules

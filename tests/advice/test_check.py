@@ -143,7 +143,7 @@ def test_a_notebook_shows_names_as_text(timed):
 def test_it_needs_no_extra():
     program = """
 import sys
-sys.modules.update(dict.fromkeys("scipy PIL matplotlib jinja2 pydantic psutil transformers".split()))
+sys.modules.update(dict.fromkeys("scipy PIL matplotlib jinja2 pydantic transformers".split()))
 import attn8, torch
 assert "rich" not in sys.modules
 layer, x = torch.nn.TransformerEncoderLayer(64, 2, 64).eval(), torch.randn(12, 1, 64)
@@ -164,7 +164,12 @@ assert not attn8.check(layer, lambda m: m(x)).worthwhile
 )
 def test_shares_on_a_clock_that_ticks_when_read(monkeypatch, attend, attention, linear):
     monkeypatch.setattr(shares, "time", SimpleNamespace(perf_counter=iter(range(99)).__next__))
-    assert shares.measure_shares(lambda: attend(SHORT), tuple) == (attention, linear)
+    assert shares.measure_shares(lambda: attend(SHORT), tuple)[:2] == (attention, linear)
+
+
+@pytest.mark.parametrize(("operations", "share"), [(10**6, 0.4), (0, 0.2)])
+def test_the_cost_of_watching_is_taken_out_but_not_the_machines_noise(operations, share):
+    assert shares.Shares(0.2, 0.1, 2.0, operations).of_a_run_that_takes(1.0).attention == share
 
 
 @dataclass

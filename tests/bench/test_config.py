@@ -37,6 +37,9 @@ def test_lists_are_crossed_and_invalid_combinations_explained(load, options):
         ("1,4,64,64,8", "1,4,64", "five positive integers"),
         ("1,4,64,64,8", "1000,1000,100000,100000,64", "the limit is"),
         ("[2, 4]", str(list(range(1, 600))), "1,198 cases; the limit"),
+        ("[2, 4]", "[]", "drop its whole table"),
+        pytest.param("[2, 4]", "[" * 5000 + "]" * 5000, "nested", id="deep lists"),
+        pytest.param("kv_heads", "a." * 2000 + "b", "nested", id="deep keys"),
         ("[2, 4]", "0", "kv_heads = 0"),
         ("[kernel]", "version = 2\n[kernel]", "version = 2"),
         ("[kernel]", "[kernel", "line 4"),
@@ -45,3 +48,8 @@ def test_lists_are_crossed_and_invalid_combinations_explained(load, options):
 def test_a_bad_config_is_refused_with_the_cause(load, old, new, message):
     with pytest.raises(ValueError, match=message):
         load(SWEEP.replace(old, new))
+
+
+def test_names_are_read_in_any_letter_case_but_paths_keep_theirs(load):
+    config = load('baseline = "SDPA@/Env/python"\ntests = "Int8"\n[kernel]\npreset = "ViT"')
+    assert (config.arms, config.cases()[0].preset) == (["sdpa@/Env/python", "int8"], "vit")

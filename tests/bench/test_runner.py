@@ -6,8 +6,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import transformers
 
-from attn8.bench import runner
+from attn8.bench import runner, summary
 from attn8.bench.config import KernelCase, ModelCase, checked_config, load_config
 from attn8.bench.kernel import KernelBench
 from attn8.bench.model import ModelBench
@@ -170,3 +171,34 @@ def test_the_arms_with_8_bit_linear_layers(tmp_path, arm):
     assert coverage is None or coverage["low_precision"] == 12
     with pytest.raises(UnavailableError, match="models only"):
         KernelBench(KernelCase(**SMALL), arm, CPU)
+
+
+def test_a_printed_speed_up_is_the_ratio_of_the_printed_times():
+    result = json.loads(STORED.read_text())
+    cells = result["entries"][0]["cells"][:2]
+    for cell, seconds in zip(cells, [(1, 2, 9), (1, 2, 1)], strict=True):
+        cell["processes"] = [[[{"seconds": x}]] for x in seconds]
+    baseline, test = summary.report(result).summary.rows[:2]
+    assert test["speed-up"].startswith(f"{baseline['ms'] / test['ms']:.2f}x")
+
+
+def test_a_sweep_does_not_resume_on_another_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "_run_round", lambda *_: None)
+    tiny_causal_lm("llama").save_pretrained(tmp_path)
+    config, out = checked_config({"model": {"name": str(tmp_path)}}), tmp_path / "out.json"
+    out.write_text(json.dumps(runner.run(config, out, False, print) | {"complete": False}))
+    tiny_causal_lm("llama").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="another version of the model"):
+        runner.run(config, out, False, print)
+
+
+def test_hub_kernels_are_chosen_on_the_models_device(tmp_path, monkeypatch):
+    chosen_on = []
+
+    def choose(model, wanted, *_):
+        chosen_on.extend([model.device.type] * wanted)
+
+    tiny_causal_lm("llama").save_pretrained(tmp_path)
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", choose)
+    ModelBench(ModelCase(name=str(tmp_path), hub_kernels=True), "sdpa", torch.device("meta"))
+    assert chosen_on == ["meta"]

@@ -1,4 +1,6 @@
+import copy
 import json
+import re
 from pathlib import Path
 
 import diffusers
@@ -10,7 +12,7 @@ import transformers
 from PIL import Image
 
 import attn8
-from attn8.quality import image_metrics, images, runner
+from attn8.quality import embeddings, image_metrics, images, layers, runner, text
 from attn8.quality.reports import report_of
 from attn8.quality.summary import Threshold
 from commands import attn8_command
@@ -77,8 +79,43 @@ def test_images_from_prompts(flux, tmp_path, capsys, without_learned_metrics):
     page = (tmp_path / "report.html").read_text()
     assert (page.count("data:image/png"), "<b>a" in page) == (4, False)
     assert "'=<b>a</b>" in (tmp_path / "items.csv").read_text()
-    assert attn8_command(*command, "--fail-if", "psnr<101") == 1
+    assert attn8_command(*command, "--fresh", "--fail-if", "psnr<101") == 1
     assert attn8_command(*command, "--fail-if", "lpips>0.1") == 2
+
+
+@pytest.mark.parametrize("fuse_rope", [False, True])
+@torch._dynamo.config.patch(recompile_limit=2)
+def test_each_arm_is_compiled_once_and_outside_the_timing(
+    flux, tmp_path, monkeypatch, without_learned_metrics, fuse_rope
+):
+    torch.compiler.reset()
+    graphs, runs, compiled_by_item = [], [], []
+
+    def inductor(graph, _):
+        graphs.append(graph)
+        return lambda *inputs: runs.append(graph) or graph(*inputs)
+
+    def compile_with(model, backend, compile=torch.nn.Module.compile):
+        compile(model, backend=inductor if backend == "inductor" else backend)
+
+    def run_item(*arguments, run=runner._run_item):
+        compiled_by_item.append(len(graphs))
+        runs.clear()
+        return run(*arguments)
+
+    monkeypatch.setattr(torch.nn.Module, "compile", compile_with)
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda _: inductor)
+    monkeypatch.setattr(runner, "_run_item", run_item)
+    (tmp_path / "p.txt").write_text("a\ncat\na cat\n")
+    settings = runner.Settings(str(flux), tests=["auto", "int16"], warmup=0)
+    generation = images.Generation(
+        str(tmp_path / "p.txt"), steps=1, height=16, width=16, compile=True, fuse_rope=fuse_rope
+    )
+    task = images.images_task(settings, generation, tmp_path)
+    last = runner.evaluate(task, settings, None, False, lambda: None)["entries"][-1]["arms"]
+    assert [*compiled_by_item, len(graphs), len(set(runs))] == [3] * 5
+    assert last["auto"]["coverage"]["low_precision"] == 2
+    assert last["auto"]["metrics"]["psnr"] < last["int16"]["metrics"]["psnr"]
 
 
 def test_black_and_nan_images_are_called_out(flux, tmp_path, without_learned_metrics):
@@ -157,11 +194,13 @@ def test_vision_names_and_skips_an_unreadable_file(tmp_path, capsys):
 
 
 @pytest.mark.pretrained
-def test_speech(tmp_path):
+@pytest.mark.parametrize("model", ["openai/whisper-tiny", "facebook/wav2vec2-base-960h"])
+def test_speech(tmp_path, model):
     assert (
         attn8_command(
             "eval",
             "speech",
+            f"--model={model}",
             "--warmup-iters",
             0,
             "--out",
@@ -171,7 +210,7 @@ def test_speech(tmp_path):
         )
         == 0
     )
-    assert "ticket" in results(tmp_path)["entries"][0]["arms"]["auto"]["transcript"]
+    assert "ticket" in results(tmp_path)["entries"][0]["arms"]["auto"]["transcript"].lower()
 
 
 @pytest.mark.pretrained
@@ -184,6 +223,57 @@ def test_layers_saves_a_plan_that_fits(tmp_path):
     attn8.apply(
         transformers.AutoModel.from_pretrained("facebook/dinov2-small"), plan=tmp_path / "plan.json"
     )
+
+
+@pytest.mark.pretrained
+def test_layers_takes_sound_and_says_when_a_plan_is_idle(tmp_path, capsys):
+    command = ["eval", "layers", "--model", "openai/whisper-tiny", "--test", "AUTO", "--budget", 0]
+    assert attn8_command(*command, "--out", tmp_path, "--save-plan", tmp_path / "plan.json") == 0
+    assert "These times are of a forced kernel" in capsys.readouterr().out
+    plan = attn8.Plan({"a": "exact"}, 0.0)
+    assert "speeds nothing up" in layers._what_was_planned(plan, tmp_path)
+
+
+@pytest.mark.pretrained
+def test_embeddings(tmp_path):
+    sentences = [f"The {x} is {y}." for x in ("cat", "tax", "sky") for y in ("old", "red", "late")]
+    (tmp_path / "t.csv").write_text("\n".join(["id,text", "0,", *(f"1,{x}" for x in sentences)]))
+    command = ["eval", "embeddings", tmp_path / "t.csv", "--test", "Linear", "--out", tmp_path]
+    assert attn8_command(*command, "--fail-if", "neighbour_agreement<0.8") == 0
+    assert 0.99 < results(tmp_path)["entries"][0]["arms"]["linear"]["metrics"]["least_cosine"] < 1
+
+
+def test_neighbours_agree_only_if_they_are_the_same():
+    want = torch.tensor([[1, 0], [1, 0.1], [0, 1], [0.1, 1]])
+    assert embeddings._score(want.flip(1), want)["neighbour_agreement"] == 1
+    assert embeddings._score(want[[0, 2, 1, 3]], want)["neighbour_agreement"] == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [(transformers.BertModel, "random"), (transformers.BertForMaskedLM, "no causal")],
+)
+def test_text_refuses_an_encoder(tmp_path, capsys, kind, cause):
+    config = transformers.BertConfig(
+        vocab_size=99, hidden_size=32, num_hidden_layers=1, num_attention_heads=1
+    )
+    kind(config).save_pretrained(tmp_path)
+    assert attn8_command("eval", "text", "--model", tmp_path, "--out", tmp_path / "out") == 2
+    assert re.search(f"{cause}.*eval embeddings", capsys.readouterr().err)
+
+
+def test_an_empty_cell_of_a_data_set_is_skipped(monkeypatch):
+    rows = [{"text": "a"}, {"text": None}, {"text": "b"}]
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: {"test": rows})
+    assert text._dataset_text("any", 99).split() == ["a", "b"]
+
+
+def test_a_printed_speed_up_is_the_ratio_of_the_printed_times(tmp_path):
+    result = json.loads(STORED.read_text())
+    result["entries"] = [copy.deepcopy(result["entries"][0]) for _ in range(3)]
+    for entry, seconds in zip(result["entries"], [(1, 1), (1, 1), (10, 1)], strict=True):
+        entry["arms"]["sdpa"]["seconds"], entry["arms"]["auto"]["seconds"] = seconds
+    assert "1 s an item against 4 s, 4.00x" in report_of(result, tmp_path).notes[0]
 
 
 @pytest.mark.pretrained

@@ -69,8 +69,8 @@ class Check:
     """From ``attn8.check``. The attributes describe ``apply`` with the options that were given."""
 
     def __init__(self, trials: list[Trial], shares: Shares, notes: list[str]) -> None:
-        self._trials, self._shares, self._notes = trials, shares, notes
-        asked = trials[0]
+        asked, self._trials, self._notes = trials[0], trials, notes
+        self._shares = shares = shares.of_a_run_that_takes(median(asked.baseline))
         self.worthwhile = asked.objection is None
         self.speedup, self.interval = asked.ratio.value, (asked.ratio.low, asked.ratio.high)
         self.drift, self.attention_share = asked.drift, shares.attention
@@ -119,7 +119,7 @@ class Check:
         return [dict(zip(names, row, strict=True)) for row in rows]
 
     def _remarks(self) -> list[str]:
-        asked, (attention, linear) = self._trials[0], self._shares
+        asked, (attention, linear, *_) = self._trials[0], self._shares
         remarks = [
             f"Attention takes {attention:.0%} of the time, so the most that it can give is "
             f"{_ceiling(attention)}; with the {linear:.0%} of linear layers, "

@@ -17,11 +17,23 @@ _PRODUCTS = (
     *(Tensor.matmul, Tensor.__matmul__, Tensor.bmm, Tensor.baddbmm),
 )
 _SOFTMAX = (functional.softmax, torch.softmax, Tensor.softmax)
+_MOST_SECONDS_TO_WATCH = 2e-5
 
 
 class Shares(NamedTuple):
     attention: float
     linear: float
+    seconds: float = 1.0  # Of the run that they are shares of.
+    operations: int = 0
+
+    def of_a_run_that_takes(self, seconds: float) -> "Shares":
+        """Watching has a cost for each operation, which a usual run does not have."""
+        least = self.seconds - self.operations * _MOST_SECONDS_TO_WATCH
+        total = max(
+            min(self.seconds, seconds), least, self.seconds * (self.attention + self.linear)
+        )
+        growth = self.seconds / total
+        return Shares(growth * self.attention, growth * self.linear, total)
 
 
 class _Clock(TorchFunctionMode):
@@ -30,11 +42,13 @@ class _Clock(TorchFunctionMode):
     def __init__(self, now: Callable[[], float]) -> None:
         super().__init__()
         self.attention = self.linear = 0.0
+        self.operations = 0
         self._now, self._has_softmax = now, False
         self._scored_at: float | None = None
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.operations += 1
         if func is functional.multi_head_attention_forward:
             with self:
                 return multi_head_body(*args, **kwargs)
@@ -66,4 +80,4 @@ def measure_shares(job: Callable[[], object], wait: Callable[[], None]) -> Share
     with _Clock(now) as clock:
         job()
     total = now() - start
-    return Shares(clock.attention / total, clock.linear / total)
+    return Shares(clock.attention / total, clock.linear / total, total, clock.operations)

@@ -1,7 +1,6 @@
 """All that is needed to repeat a run."""
 
 import itertools
-import json
 import math
 import tomllib
 from pathlib import Path
@@ -11,11 +10,12 @@ import pydantic
 from pydantic import BaseModel, Field
 
 from attn8.measure import arms, results
-from attn8.spec.files import read_text
+from attn8.spec.files import parse_json, parse_shallow, read_text
 
 MOST_CASES = 1000
 MOST_ELEMENTS = 2**33
 MOST_OPERATIONS = 10**15
+_NAMES = ("preset", "dtype", "device", "backend", "mask", "compile")  # In any letter case.
 
 # Shapes are batch, heads, queries, keys, head size.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -144,6 +144,13 @@ class Config(BaseModel, extra="forbid"):
     def _one_or_many(cls, given: Any) -> Any:
         return given if isinstance(given, list) else [given]
 
+    @pydantic.field_validator("baseline", "tests")
+    @classmethod
+    def _in_any_case(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            return arms.spelled_here(given)
+        return [arms.spelled_here(arm) for arm in given]
+
     @property
     def arms(self) -> list[str]:
         return [self.baseline, *self.tests]
@@ -172,9 +179,12 @@ class Config(BaseModel, extra="forbid"):
 
 
 def _choices(key: str, given: Any) -> list[Any]:
+    if given == []:
+        raise ValueError(f"{key} = [] would drop its whole table; list a value or leave it out")
     if key != "shape" or not isinstance(given, list):
-        return given if isinstance(given, list) else [given]
-    shapes = [given] if given and isinstance(given[0], int) else given
+        values = given if isinstance(given, list) else [given]
+        return [x.lower() if key in _NAMES and isinstance(x, str) else x for x in values]
+    shapes = [given] if isinstance(given[0], int) else given
     return [",".join(map(str, shape)) if isinstance(shape, list) else shape for shape in shapes]
 
 
@@ -194,7 +204,7 @@ def parse(kind: type[Settings], settings: dict[str, Any]) -> Settings:
 def checked_config(settings: dict[str, Any]) -> Config:
     config = parse(Config, settings)
     for arm in config.arms:
-        arms.check_arm(arm.partition("@")[0], arms.FOR_BENCHMARKS)
+        arms.known_arm(arm.partition("@")[0], arms.FOR_BENCHMARKS)
     config.cases()
     return config
 
@@ -203,7 +213,9 @@ def load_config(path: Path) -> Config:
     """From TOML, from JSON, or from a result."""
     text = read_text(path)
     try:
-        settings = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
+        settings = (
+            parse_json(text) if text.lstrip()[:1] == "{" else parse_shallow(tomllib.loads, text)
+        )
         if settings.get("format") == results.FORMAT:
             result = results.load_result(path)
             if result["kind"] != "bench":

@@ -43,18 +43,17 @@ class ModelBench:
             raise UnavailableError("it is measured on kernels only")
         self._case, self._arm, self._device = case, arm, device
         self._model = _load(case, arm).to(device).eval()
+        if case.hub_kernels:  # They are chosen for the device that the model is on.
+            self._model.set_use_kernels(True)
         self._inputs = _inputs(self._model, case)
         if case.real_input:
             self._inputs |= _real_inputs(self._model, case, self._inputs)
-        self._applied = contextlib.ExitStack()
         if arm == arms.ONNX_INT8:
             if case.generate or case.compile != "none":
                 raise UnavailableError("it is measured on one uncompiled forward pass only")
             self._model = in_onnxruntime_int8(self._model, self._inputs)
         elif arm not in _NATIVE:
-            self._applied.enter_context(
-                arms.model_arm(self._model, arm, device, backend=case.backend)
-            )
+            arms.cover_as(self._model, arm, device, backend=case.backend)
         if case.compile != "none":
             self._model.forward = torch.compile(self._model.forward, mode=case.compile)
 
@@ -120,6 +119,8 @@ def _real_inputs(model: Any, case: ModelCase, noise: dict[str, Any]) -> dict[str
 
     name = model.main_input_name
     length = noise[name].shape[-1]
+    if name not in ("input_ids", "pixel_values"):
+        raise UnavailableError(f"there is no real {name} of a chosen length")
     try:
         real = sample_inputs(model, case.name, None, length)[name]
     except ValueError as error:
@@ -140,7 +141,7 @@ def _load(case: ModelCase, arm: str) -> Any:
         )
     return load_pretrained(
         kind.from_pretrained, case.name, dtype=arms.DTYPES[case.dtype],
-        attn_implementation=_NATIVE.get(arm), use_kernels=case.hub_kernels,
+        attn_implementation=_NATIVE.get(arm), use_kernels=False,
     )  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from attn8.bench.config import Case, Config, KernelCase
+from attn8.measure.identity import checkpoints
 from attn8.measure.isolation import Message, Worker, WorkerError
 from attn8.measure.results import Result, open_result, save_result
 
@@ -23,7 +24,7 @@ Cell = dict[str, Any]
 
 def run(config: Config, out: Path | None, fresh: bool, advance: Callable[[str], None]) -> Result:
     """Saves after each case, and resumes an unfinished result. `advance` is called each round."""
-    result = open_result("bench", config.model_dump(), out, fresh)
+    result = open_result("bench", config.model_dump(), out, fresh, _sources(config))
     for index, case in enumerate(config.cases()):
         if index < len(result["entries"]):
             for _ in range(config.processes):
@@ -43,10 +44,16 @@ def run(config: Config, out: Path | None, fresh: bool, advance: Callable[[str], 
         result["entries"].append(
             {"kind": kind, "label": case.label, "case": case.model_dump(), "cells": cells}
         )
+        result["sources"] = _sources(config) | result["sources"]  # Some were only now downloaded.
         save_result(result, out)
     result["complete"] = True
     save_result(result, out)
     return result
+
+
+def _sources(config: Config) -> dict[str, str]:
+    names = {x.activations if isinstance(x, KernelCase) else x.name for x in config.cases()}
+    return checkpoints(name for name in names if name)
 
 
 class _Turns:

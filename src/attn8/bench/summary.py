@@ -48,6 +48,8 @@ def _row(entry: dict[str, Any], cell: Cell) -> dict[str, Any]:
         return row | {"note": f"{cell['status']}: {cell['reason']}"}
     facts, baseline, seconds = cell["facts"], entry["cells"][0], median(process_times(cell))
     ratio = None if cell is baseline else speedup(baseline, cell)
+    if ratio is not None:  # Its own median would hold the machine's drift, and so disagree.
+        seconds = median(process_times(baseline)) / ratio.value
     coverage = facts.get("coverage")
 
     def typical(figure: str, factor: float) -> float | None:
@@ -85,7 +87,8 @@ def report(result: Result) -> Report:
     }
     method = (
         f"Intervals are {statistics.CONFIDENCE:.0%}, over {result['config']['processes']} "
-        "processes an arm. Arms with the same output hash agree byte for byte."
+        "processes an arm. An arm's time is the baseline's over its speed-up. "
+        "Arms with the same output hash agree byte for byte."
     )
     notes = [*describe_run(result), method, *sorted(builds)]
     return Report("attn8 benchmark", notes, table, pictures=partial(_pictures, result))

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from attn8.cli import bench, demo, evaluate, info, report, tune
+from attn8.cli import bench, check, demo, evaluate, info, report, tune
 
 app = typer.Typer(
     help="8-bit attention for PyTorch.",
@@ -14,6 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(demo.demo)
+app.command()(check.check)
 app.command()(info.info)
 app.add_typer(bench.app, name="bench")
 app.add_typer(evaluate.app, name="eval")

@@ -155,7 +155,7 @@ def run(
     """Run a sweep, or resume one."""
     from attn8.bench.config import load_config
 
-    _run(load_config(config), out or config.with_suffix(".result.json"), fresh)
+    _run(load_config(config), out or config.with_suffix(".result.json"), fresh, out is None)
 
 
 def _given(**settings: Any) -> dict[str, Any]:
@@ -168,20 +168,21 @@ def _refuse_invalid(config: "Config") -> None:
             raise ValueError(reason)
 
 
-def _run(config: "Config", out: Path | None, fresh: bool) -> None:
+def _run(config: "Config", out: Path | None, fresh: bool, is_default: bool = False) -> None:
     from attn8.bench import runner, summary
     from attn8.measure.report import as_text
+    from attn8.measure.results import keeping_the_last
 
     columns = TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:]
     try:
         with Progress(*columns, transient=True) as progress:
             task = progress.add_task("starting", total=len(config.cases()) * config.processes)
-            result = runner.run(
-                config,
-                out,
-                fresh,
-                lambda label: progress.update(task, description=label, advance=1),
-            )
+
+            def advance(label: str) -> None:
+                progress.update(task, description=label, advance=1)
+
+            place = out if is_default else None
+            result = keeping_the_last(place, lambda: runner.run(config, out, fresh, advance))
     except KeyboardInterrupt:
         print(
             f"Interrupted. Finished cases are in {out}; the same command resumes."

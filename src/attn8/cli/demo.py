@@ -80,9 +80,8 @@ def _print_times(stages: dict[str, dict[str, list[float]]]) -> None:
     table = Table("", "PyTorch", "attn8", "speed-up")
     for stage, seconds in stages.items():
         exact, fast = seconds["pytorch"], seconds["attn8"]
-        table.add_row(
-            stage, f"{median(exact):.3f} s", f"{median(fast):.3f} s", f"{speedup(exact, fast):.2f}x"
-        )
+        usual, ratio = median(exact), speedup(exact, fast)
+        table.add_row(stage, f"{usual:.4g} s", f"{usual / ratio:.4g} s", f"{ratio:.2f}x")
     Console().print(table)
 
 

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ from typer import Argument, Option
 from attn8.cli.bench import Fresh, Tests, Tolerance
 from attn8.measure.arms import PRECISIONS, check_name, own_options, with_tolerance
 from attn8.measure.report import as_text, write_report
-from attn8.measure.results import Result
+from attn8.measure.results import Result, keeping_the_last
 from attn8.quality.runner import Settings, Task, evaluate
 from attn8.quality.summary import Threshold
 
@@ -37,7 +38,7 @@ def images(
     test: Tests = None,
     tolerance: Tolerance = None,
     prompts: Annotated[
-        str | None, Option(help="drawbench, or a .txt, .csv or .jsonl file.")
+        str | None, Option(help="drawbench, or a .txt, .csv, .json or .jsonl file.")
     ] = None,
     num_prompts: Annotated[
         int | None, Option("--num-prompts", "--num_prompts", min=1, max=10**6)
@@ -114,6 +115,36 @@ def text(
 
 
 @app.command()
+def embeddings(
+    file: Annotated[
+        Path | None, Argument(help="A text on each line, or a .csv, .json or .jsonl file.")
+    ] = None,
+    model: Model = "sentence-transformers/all-MiniLM-L6-v2",
+    length: Annotated[int | None, Option(min=2, help="The most tokens; by default 512.")] = None,
+    batch: Annotated[int, Option("--batch-size", "--batch", min=1)] = 16,
+    pooling: Annotated[
+        str | None, Option(help="mean, cls or last; by default the model's, or else mean.")
+    ] = None,
+    baseline: str = "sdpa",
+    test: Tests = None,
+    tolerance: Tolerance = None,
+    plan: PlanFile = None,
+    dtype: str = "float32",
+    device: str = "cpu",
+    warmup: Warmup = 1,
+    out: Out = Path("attn8-eval-embeddings"),
+    fresh: Fresh = False,
+    fail_if: FailIf = None,
+) -> None:
+    """Cosine and agreement of nearest neighbours of a text encoder."""
+    from attn8.quality.embeddings import embeddings_task
+
+    settings = Settings(model, baseline, _arms(test, tolerance), dtype, device, warmup, plan)
+    load = partial(embeddings_task, settings, file, length, batch, pooling)
+    _run(load, settings, out, fresh, fail_if)
+
+
+@app.command()
 def vision(
     files: Files = None,
     model: Model = "facebook/dinov2-small",
@@ -153,7 +184,7 @@ def speech(
     fresh: Fresh = False,
     fail_if: FailIf = None,
 ) -> None:
-    """Whisper's word error rate against the baseline's transcript."""
+    """The word error rate of Whisper or a CTC model, against the baseline's transcript."""
     from attn8.quality.speech import speech_task
 
     settings = Settings(model, baseline, _arms(test, tolerance), dtype, device, warmup, plan)
@@ -163,7 +194,7 @@ def speech(
 @app.command()
 def layers(
     model: Model = "facebook/dinov2-small",
-    file: Annotated[Path | None, Option("--input", help="An image or a text file.")] = None,
+    file: Annotated[Path | None, Option("--input", help="An image, text or sound file.")] = None,
     length: Annotated[int | None, Option(min=2, help="Tokens, or pixels a side.")] = None,
     test: Tests = None,
     tolerance: Tolerance = None,
@@ -182,20 +213,28 @@ def layers(
     """Each attention layer's error under each precision."""
     from attn8.quality.layers import evaluate_layers
 
-    for precision in test or []:
+    tests = with_tolerance(test or list(PRECISIONS), tolerance)
+    for precision in tests:
         if list(own_options(precision) or ()) != ["tolerance"]:
             check_name("precision", precision, PRECISIONS)
-    tests = with_tolerance(test or list(PRECISIONS), tolerance)
     settings = Settings(model, "sdpa", tests, dtype, device)
     thresholds = [Threshold(each) for each in fail_if or []]
     for threshold in thresholds:
         threshold.check_metric(["error_percent", "cosine", "sqnr_db"])
     with Progress(transient=True) as progress:
         progress.add_task("Measuring layers", total=None)
-        result = evaluate_layers(
-            settings, file, length, out / "results.json", fresh, save_plan, budget, tolerance
+        path = out / "results.json"
+        result = keeping_the_last(
+            _if_default(out, "layers"),
+            lambda: evaluate_layers(
+                settings, file, length, path, fresh, save_plan, budget, tolerance
+            ),
         )
     _finish(result, out, thresholds)
+
+
+def _if_default(out: Path, kind: str) -> Path | None:
+    return out if out == Path(f"attn8-eval-{kind}") else None
 
 
 def _arms(tests: list[str] | None, tolerance: float | None) -> list[str]:
@@ -214,9 +253,9 @@ def _run(
     try:
         with Progress(transient=True) as progress:
             bar = progress.add_task(f"Evaluating {task.kind}", total=len(task.items))
-            result = evaluate(
-                task, settings, out / "results.json", fresh, lambda: progress.advance(bar)
-            )
+            advance = partial(progress.advance, bar)
+            run = partial(evaluate, task, settings, out / "results.json", fresh, advance)
+            result = keeping_the_last(_if_default(out, task.kind), run)
     except KeyboardInterrupt:
         print(f"Interrupted. Finished items are in {out}; the same command resumes.")
         raise typer.Exit(130) from None

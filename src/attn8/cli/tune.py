@@ -5,7 +5,7 @@ from typer import Option
 
 from attn8.backends import tuning
 from attn8.cli.bench import Dtype
-from attn8.measure.arms import PRECISIONS, check_name, usable_device
+from attn8.measure.arms import PRECISIONS, known_name, usable_device
 
 _USUAL_SHAPES = [f"1,12,{tokens},{tokens},64" for tokens in (128, 256, 512, 1024)]
 _USUAL_PRESETS = ["vit", "dinov2", "flux", "llm-prefill"]
@@ -24,7 +24,7 @@ def tune(
     from attn8.bench.config import KernelCase, checked_config
     from attn8.bench.tune import tune_case
 
-    check_name("precision", precision, PRECISIONS)
+    precision = known_name("precision", precision, PRECISIONS)
     if not shape and not preset:
         shape, preset = _USUAL_SHAPES, _USUAL_PRESETS
     shared: dict[str, object] = {"dtype": dtype, "device": device}

@@ -9,7 +9,7 @@ import transformers
 from attn8.dispatch.caller import Caller, Notices
 from attn8.hosts.cover import covered
 from attn8.intercept.site import Site
-from attn8.measure.hub import load_pretrained, quieten_transformers
+from attn8.measure.models import load_model
 from attn8.measure.samples import sample_inputs
 from attn8.spec.problem import Problem
 
@@ -34,9 +34,8 @@ class _Catcher(Site):
 
 def call_of_layer(name: str, layer: int | None, length: int | None) -> Problem:
     """A model's attention call with that number, or else its middle one, on a sample input."""
-    quieten_transformers()
-    model = load_pretrained(transformers.AutoModel.from_pretrained, name, dtype=torch.float32)
-    inputs = sample_inputs(model.eval(), name, None, length)
+    model = load_model(transformers.AutoModel, name, "float32", "cpu")
+    inputs = sample_inputs(model, name, None, length)
     if layer is None:
         layer = getattr(model.config, "num_hidden_layers", 0) // 2
     site = _Catcher(caller=Caller(None, Notices(met_attention=True)), wanted=layer)

@@ -3,8 +3,7 @@
 import difflib
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from attn8.backends.cpu import machine
 from attn8.dispatch.caller import Caller, Notices
 from attn8.dispatch.record import BY_CHOICE, Call
-from attn8.hosts.apply import apply, remove
+from attn8.hosts.apply import apply
 from attn8.hosts.cover import cover, denoisers
 from attn8.intercept.site import Site, this_thread
 from attn8.intercept.wrap import linear_weights
@@ -42,6 +41,12 @@ def check_name(what: str, name: object, known: Iterable[str]) -> None:
         raise ValueError(f"unknown {what} {name!r}; {hint}")
 
 
+def known_name(what: str, name: str, known: Iterable[str]) -> str:
+    """As it is spelled here, from any letter case."""
+    check_name(what, name.lower(), known)
+    return name.lower()
+
+
 def own_options(arm: str) -> dict[str, Any] | None:
     """The options of `apply` that one of attn8's arms stands for. None for any other arm."""
     if arm in OWN:
@@ -56,13 +61,21 @@ def own_options(arm: str) -> dict[str, Any] | None:
     return {"tolerance": tolerance} | ({"linear": True} if parts[1] else {})
 
 
-def check_arm(arm: str, known: Iterable[str]) -> None:
-    if own_options(arm) is None:
+def known_arm(given: str, known: Iterable[str]) -> str:
+    if own_options(arm := given.lower()) is None:
         check_name("arm", arm, (*known, "tolerance=0.03"))
+    return arm
+
+
+def spelled_here(arm: str) -> str:
+    """In lower case, apart from an interpreter's path."""
+    name, at, python = arm.partition("@")
+    return name.lower() + at + python
 
 
 def with_tolerance(tests: list[str], tolerance: float | None) -> list[str]:
     """What --tolerance means: one more arm, and another if linear is among them."""
+    tests = [spelled_here(arm) for arm in tests]
     if checked_tolerance(tolerance) is None:
         return tests
     arm = f"tolerance={tolerance:g}"
@@ -115,21 +128,16 @@ class _PeerSite(Site):
         return self.attention(Inputs(query, key, value, attn_mask, is_causal, scale))
 
 
-@contextmanager
-def model_arm(model: Any, name: str, device: torch.device, **more: Any) -> Iterator[None]:
+def cover_as(model: Any, name: str, device: torch.device, **more: Any) -> None:
     """Runs the attention of a model or pipeline as this arm does. "sdpa" leaves it untouched."""
-    try:
-        if (options := own_options(name)) is not None:
-            apply(model, **options, **more)
-            if "linear" in options:
-                _pack_ahead(model, device)
-        elif name != "sdpa" and name not in CACHES:
-            caller = Caller(None, Notices(f"the arm {name}", met_attention=True))
-            site = _PeerSite(caller=caller, attention=peer(name, device))
-            cover(model, lambda _: site)
-        yield
-    finally:
-        remove(model)
+    if (options := own_options(name)) is not None:
+        apply(model, **options, **more)
+        if "linear" in options:
+            _pack_ahead(model, device)
+    elif name != "sdpa" and name not in CACHES:
+        caller = Caller(None, Notices(f"the arm {name}", met_attention=True))
+        site = _PeerSite(caller=caller, attention=peer(name, device))
+        cover(model, lambda _: site)
 
 
 def _pack_ahead(model: Any, device: torch.device) -> None:

@@ -58,7 +58,8 @@ def open_sound(path: Path, rate: int) -> Any:
     from scipy.signal import resample_poly
 
     try:
-        samples, stored_rate = soundfile.read(path, dtype="float32", always_2d=True)
+        with path.open("rb") as file:  # Its own opening fails on some names.
+            samples, stored_rate = soundfile.read(file, dtype="float32", always_2d=True)
     except (soundfile.SoundFileError, OSError, TypeError) as error:
         raise UnreadableError(f"cannot read {path} as sound: {error}") from None
     if not len(samples):

@@ -97,9 +97,13 @@ def as_html(report: Report) -> str:
 _WRITERS = {".md": as_markdown, ".csv": as_csv, ".html": as_html}
 
 
-def write_report(report: Report, path: Path) -> None:
+def check_format(path: Path) -> None:
     if path.suffix.lower() not in _WRITERS:
         raise ValueError(f"cannot tell the format of {path}; end it in {', '.join(_WRITERS)}")
+
+
+def write_report(report: Report, path: Path) -> None:
+    check_format(path)
     write_atomically(path, _WRITERS[path.suffix.lower()](report))
 
 

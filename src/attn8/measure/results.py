@@ -1,8 +1,10 @@
 """The result file that benchmarks and evaluations share."""
 
 import hashlib
+import itertools
 import json
 import math
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -27,27 +29,34 @@ def save_result(result: Result, path: Path | None) -> None:
         write_atomically(path, json.dumps(_finite(result), indent=1) + "\n")
 
 
-def open_result(kind: str, config: dict[str, Any], path: Path | None, fresh: bool) -> Result:
-    """The unfinished result of the same config on the same machine, or else a new one.
+class FinishedError(ValueError):
+    """The path holds the finished result of another run."""
 
-    Nothing else at the path is replaced, except a finished result, unless `fresh` is set.
+
+def open_result(
+    kind: str, config: dict[str, Any], path: Path | None, fresh: bool,
+    sources: dict[str, str] | None = None,
+) -> Result:  # fmt: skip
+    """The unfinished result of the same run, or else a new one.
+
+    A run is its config, its machine, and `sources`: digests of its models and inputs, by name.
+    Unless `fresh` is set, only a finished result of the same run is replaced.
     """
     digest = hashlib.sha256(json.dumps([kind, config], sort_keys=True).encode()).hexdigest()[:16]
-    environment = describe_environment()
+    environment, sources = describe_environment(), sources or {}
     if path is not None and path.exists() and path.stat().st_size and not fresh:
+        remedy = "choose another --out, or replace it with --fresh"
         try:
             old = load_result(path)
         except ValueError as error:
-            raise ValueError(f"{error}; choose another --out, or replace it with --fresh") from None
-        if not old.get("complete") and old["entries"]:
-            if old.get("config_hash") == digest and not machine_differences(
-                old["environment"], environment
-            ):
-                return old
-            raise ValueError(
-                f"{path} holds an unfinished run of another config or machine; "
-                "choose another --out, or replace it with --fresh"
-            )
+            raise ValueError(f"{error}; {remedy}") from None
+        change = _change_since(old, digest, environment, sources)
+        if change and old["entries"]:
+            if old.get("complete"):
+                raise FinishedError(f"{path} holds a finished run of {change}; {remedy}")
+            raise ValueError(f"{path} holds an unfinished run of {change}; {remedy}")
+        if old["entries"] and not old.get("complete"):
+            return old | {"sources": sources}
     result = {
         "format": FORMAT,
         "version": VERSION,
@@ -57,11 +66,37 @@ def open_result(kind: str, config: dict[str, Any], path: Path | None, fresh: boo
         "config": config,
         "config_hash": digest,
         "environment": environment,
+        "sources": sources,
         "entries": [],
     }
     if path is not None and not path.exists():
         save_result(result, path)  # A path that cannot be written fails now, not after the work.
     return result
+
+
+def _change_since(
+    old: Result, digest: str, environment: dict[str, Any], sources: dict[str, str]
+) -> str | None:
+    if old.get("config_hash") != digest:
+        return "another config"
+    if machine_differences(old["environment"], environment):
+        return "another machine"
+    before = old.get("sources", {})
+    changed = (name for name, x in sources.items() if before.get(name, x) != x)
+    return next((f"another version of {name}" for name in changed), None)
+
+
+def keeping_the_last(place: Path | None, run: Callable[[], Result]) -> Result:
+    """`place` is a default file or folder. Another run's finished result there is moved aside."""
+    try:
+        return run()
+    except FinishedError:
+        if place is None:
+            raise
+    names = (place.with_stem(f"{place.stem}-{number}") for number in itertools.count(1))
+    aside = place.rename(next(name for name in names if not name.exists()))
+    print(f"Moved the last result to {aside}")
+    return run()
 
 
 def machine_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

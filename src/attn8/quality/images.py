@@ -77,6 +77,7 @@ def images_task(settings: Settings, generation: Generation, folder: Path) -> Tas
         list(metrics),
         keep,
         missing,
+        is_compiled=generation.compile,
     )
 
 

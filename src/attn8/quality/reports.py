@@ -14,7 +14,6 @@ from attn8.measure.arms import LINEAR
 from attn8.measure.media import as_png, open_image
 from attn8.measure.report import Picture, Report, Table, plot
 from attn8.measure.results import Result, describe_run
-from attn8.measure.timing import speedup
 from attn8.quality.summary import aggregate, badness, comparisons
 
 BLOCKS = 64  # A side of the picture of what one head computed.
@@ -72,8 +71,8 @@ def _speed_notes(result: Result) -> list[str]:
         own, others = (
             [figures["seconds"] for figures in side] for side in zip(*pairs, strict=True)
         )
-        note = f"{name}: {fmean(own):.3g} s an item against {fmean(others):.3g} s"
-        note += f", {speedup(others, own):.2f}x"
+        note = f"{name}: {fmean(own):.4g} s an item against {fmean(others):.4g} s"
+        note += f", {fmean(others) / fmean(own):.2f}x"
         if counts := [figures["coverage"] for figures, _ in pairs if figures.get("coverage")]:
             low, calls = (sum(count[key] for count in counts) for key in ("low_precision", "calls"))
             kinds = "attention and linear" if name.startswith(LINEAR) else "attention"

@@ -1,6 +1,7 @@
 """Runs a baseline and test arms on the same items, and scores each against the baseline."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -9,12 +10,15 @@ from typing import Any
 import torch
 
 from attn8.dispatch.record import record
+from attn8.hosts.wardrobe import Wardrobe
 from attn8.measure import arms
+from attn8.measure.identity import checkpoints, digest_of_files
 from attn8.measure.media import UnreadableError
 from attn8.measure.peers import UnavailableError
 from attn8.measure.results import Result, open_result, save_result
 from attn8.measure.timing import time_call
 from attn8.plans.plan import Plan
+from attn8.torch_private import more_graphs
 
 IN_BFLOAT16 = "baseline in bfloat16"
 
@@ -37,12 +41,12 @@ class Settings:
     for_scale: bool = False
 
     def __post_init__(self) -> None:
-        names = [self.baseline, *self.tests]
-        for name in names:
-            arms.check_arm(name, (*arms.FOR_MODELS, *arms.CACHES))
+        known = (*arms.FOR_MODELS, *arms.CACHES)
+        names = [arms.known_arm(name, known) for name in (self.baseline, *self.tests)]
+        self.baseline, *self.tests = names
         if len(set(names)) < len(names):
             raise ValueError(f"an arm appears twice in {', '.join(names)}; name each once")
-        arms.check_name("dtype", self.dtype, arms.DTYPES)
+        self.dtype = arms.known_name("dtype", self.dtype, arms.DTYPES)
         device = arms.usable_device(self.device)
         for name in (name for name in names if not _is_own(name)):
             with _naming(name):
@@ -71,6 +75,8 @@ class Task:
     notes: list[str] = field(default_factory=list)
     # In place of `run`, if an arm has a cache: takes the item and the arm's bits, or None.
     decode: Callable[[Any, int | None], Any] | None = None
+    files: list[Path] = field(default_factory=list)  # That the items are read from.
+    is_compiled: bool = False
 
 
 @contextlib.contextmanager
@@ -82,8 +88,9 @@ def _naming(arm: str) -> Iterator[None]:
 
 
 class _Arms:
-    def __init__(self, task: Task, settings: Settings) -> None:
+    def __init__(self, task: Task, settings: Settings, wardrobe: Wardrobe) -> None:
         self._task, self._settings, self._device = task, settings, torch.device(settings.device)
+        self._wardrobe = wardrobe
         self.names = [settings.baseline, *settings.tests, *[IN_BFLOAT16] * settings.for_scale]
         self.plan = None if settings.plan is None else Plan.load(settings.plan)
         self.forced: dict[str, str] = {}
@@ -97,10 +104,11 @@ class _Arms:
     def run(self, name: str, item: Any) -> tuple[Any, dict[str, Any]]:
         arm = self._settings.baseline if name == IN_BFLOAT16 else name
         options = {"backend": self.forced.get(name), "plan": self.plan if name == "auto" else None}
+        cover = functools.partial(arms.cover_as, self._task.model, arm, self._device, **options)
         outputs = []
         with (
             _naming(name),
-            arms.model_arm(self._task.model, arm, self._device, **options),
+            self._wardrobe.wearing(f"{arm} on {options['backend']}", cover),
             torch.autocast(self._device.type, torch.bfloat16, enabled=name == IN_BFLOAT16),
             record() as calls,
         ):
@@ -118,7 +126,7 @@ class _Arms:
                     coverage = self.run(name, item)[1]["coverage"]
                 if coverage["calls"] and not coverage["low_precision"]:
                     self.forced[name] = "cpu" if self._device.type == "cpu" else "triton"
-            for _ in range(self._settings.warmup):
+            for _ in range(max(self._settings.warmup, self._task.is_compiled)):
                 self.run(name, item)
 
 
@@ -127,7 +135,19 @@ def evaluate(
     task: Task, settings: Settings, path: Path | None, fresh: bool, advance: Callable[[], None]
 ) -> Result:
     """Saves after each item, and resumes an unfinished result."""
-    runners = _Arms(task, settings)
+    # Each arm has its own graphs. Beyond its limit, torch would silently stop compiling.
+    with Wardrobe(task.model) as wardrobe, more_graphs(len(settings.tests) + 2):
+        return _evaluate(task, settings, _Arms(task, settings, wardrobe), path, fresh, advance)
+
+
+def sources_of(settings: Settings, files: list[Path]) -> dict[str, str]:
+    return checkpoints([settings.model]) | {"an input file": digest_of_files(files)}
+
+
+def _evaluate(
+    task: Task, settings: Settings, runners: _Arms, path: Path | None, fresh: bool,
+    advance: Callable[[], None],
+) -> Result:  # fmt: skip
     plan = (
         None
         if runners.plan is None
@@ -139,7 +159,7 @@ def evaluate(
         | task.config
         | {"plan": plan, "items": task.items, "metrics": task.metrics}
     )
-    result = open_result(f"eval {task.kind}", config, path, fresh)
+    result = open_result(f"eval {task.kind}", config, path, fresh, sources_of(settings, task.files))
     warm = False
     for index, label in enumerate(task.items):
         if index >= len(result["entries"]):

@@ -1,4 +1,4 @@
-"""attn8 eval speech: Whisper's transcripts against the baseline's."""
+"""attn8 eval speech: transcripts against the baseline's."""
 
 from pathlib import Path
 from typing import Any
@@ -8,31 +8,45 @@ import transformers
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
 from attn8.measure.hub import load_pretrained
-from attn8.measure.media import list_files, open_sound
+from attn8.measure.media import list_files
+from attn8.measure.models import load_config, load_model
+from attn8.measure.samples import SPEECH, sound_inputs
 from attn8.quality.runner import Settings, Task
-from attn8.quality.text import load_model
 
-_SAMPLE = Path(__file__).with_name("synthetic-speech.ogg")  # Spoken by espeak-ng.
+
+class Transcriber:
+    """Whisper, or a model with a CTC head, such as wav2vec2."""
+
+    def __init__(self, name: str, dtype: str, device: str) -> None:
+        config = load_config(name)
+        self._generates = config.model_type == "whisper"
+        if not (self._generates or type(config) in transformers.MODEL_FOR_CTC_MAPPING):
+            raise ValueError(f"{name} is a {config.model_type}, neither Whisper nor a CTC model")
+        kinds = transformers.AutoModelForCTC, transformers.WhisperForConditionalGeneration
+        self.model = load_model(kinds[self._generates], name, dtype, device)
+        self._processor = load_pretrained(transformers.AutoProcessor.from_pretrained, name)
+
+    def load(self, file: Path) -> list[dict[str, Any]]:
+        return sound_inputs(self.model, self._processor.feature_extractor, file)
+
+    def run(self, windows: list[dict[str, Any]]) -> str:
+        return " ".join(self._transcribe(inputs).strip() for inputs in windows)
+
+    def _transcribe(self, inputs: dict[str, Any]) -> Any:
+        if self._generates:
+            tokens = self.model.generate(**inputs)
+            return self._processor.batch_decode(tokens, skip_special_tokens=True)[0]
+        # Its blanks part repeated letters, so they must reach the tokenizer.
+        return self._processor.tokenizer.batch_decode(self.model(**inputs).logits.argmax(-1))[0]
 
 
 def speech_task(settings: Settings, paths: list[Path]) -> Task:
-    files = list_files(paths or [_SAMPLE])
-    model = load_model(transformers.WhisperForConditionalGeneration, settings)
-    processor = load_pretrained(transformers.WhisperProcessor.from_pretrained, settings.model)
-    extractor, normalise = processor.feature_extractor, BasicTextNormalizer()
+    files = list_files(paths or [SPEECH])
+    transcriber = Transcriber(settings.model, settings.dtype, settings.device)
+    normalise = BasicTextNormalizer()
 
     def load(index: int) -> Any:
-        sound, window = open_sound(files[index], extractor.sampling_rate), extractor.n_samples
-        windows = [sound[start : start + window] for start in range(0, len(sound), window)]
-        features = extractor(windows, sampling_rate=extractor.sampling_rate, return_tensors="pt")
-        return features.input_features.to(model.device, model.dtype)
-
-    def run(features: Any) -> str:
-        parts = (
-            processor.batch_decode(model.generate(x[None]), skip_special_tokens=True)[0]
-            for x in features
-        )
-        return " ".join(part.strip() for part in parts)
+        return transcriber.load(files[index])
 
     def score(got: str, want: str) -> dict[str, float]:
         heard, due = normalise(got).strip(), normalise(want).strip()
@@ -42,4 +56,7 @@ def speech_task(settings: Settings, paths: list[Path]) -> Task:
         return {"transcript": transcript}
 
     items = [str(file) if paths else file.name for file in files]
-    return Task("speech", {}, model, items, load, run, score, ["word_error_rate"], keep)
+    model, metrics = transcriber.model, ["word_error_rate"]
+    return Task(
+        "speech", {}, model, items, load, transcriber.run, score, metrics, keep, files=files
+    )

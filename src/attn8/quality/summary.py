@@ -12,7 +12,10 @@ from attn8.measure.arms import check_name
 from attn8.measure.results import Result
 from attn8.quality.runner import IN_BFLOAT16
 
-_HIGHER_IS_BETTER = {"psnr", "ssim", "cosine", "top1_agreement", "sqnr_db"}
+_HIGHER_IS_BETTER = {
+    *("psnr", "ssim", "sqnr_db", "cosine", "least_cosine"),
+    *("top1_agreement", "neighbour_agreement"),
+}
 
 
 def badness(metric: str, x: float | None) -> float:

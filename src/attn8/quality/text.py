@@ -11,8 +11,9 @@ import transformers
 
 from attn8.hosts.transformers.cache import Attn8Cache
 from attn8.hosts.transformers.cache_layers import bytes_of
-from attn8.measure.arms import CACHES, DTYPES
-from attn8.measure.hub import load_pretrained, quieten_transformers
+from attn8.measure.arms import CACHES
+from attn8.measure.hub import load_pretrained
+from attn8.measure.models import IncompleteError, load_config, load_model
 from attn8.measure.samples import default_text
 from attn8.quality.runner import Settings, Task
 from attn8.spec.files import read_text
@@ -21,12 +22,31 @@ _USUAL_LENGTHS = (512, 1024, 2048)
 _CHARACTERS_PER_TOKEN = 16  # More than any tokenizer averages.
 _ROWS_AT_ONCE = 256
 _DECODED_TOKENS = 128
+_MOST_ROUNDING = {4: 1e-4, 2: 1e-2}  # By the bytes of the dtype.
 
 
-def load_model(kind: Any, settings: Settings) -> Any:
-    quieten_transformers()
-    model = load_pretrained(kind.from_pretrained, settings.model, dtype=DTYPES[settings.dtype])
-    return model.to(settings.device).eval()
+def _load_causal_model(settings: Settings) -> Any:
+    name, config = settings.model, load_config(settings.model)
+    remedy = "for an encoder use attn8 eval embeddings, and for any model attn8 check"
+    refusal = ValueError(f"{name} is no causal language model, so it has no perplexity; {remedy}")
+    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise refusal
+    try:
+        model = load_model(transformers.AutoModelForCausalLM, name, settings.dtype, settings.device)
+    except IncompleteError as error:
+        raise ValueError(f"{error}; {remedy}") from None
+    if _sees_ahead(model):
+        raise refusal
+    return model
+
+
+@torch.no_grad()
+def _sees_ahead(model: Any) -> bool:
+    """Encoders load as causal models too, and then know the tokens that they are scored on."""
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    tokens = torch.tensor([[3, 4, 5, 6], [3, 7, 8, 9]], device=model.device) * vocabulary // 16
+    first, second = model(tokens, use_cache=False).logits[:, 0].float()
+    return bool((first - second).norm() > _MOST_ROUNDING[model.dtype.itemsize] * first.norm())
 
 
 def _dataset_text(name: str, characters: int) -> str:
@@ -38,8 +58,8 @@ def _dataset_text(name: str, characters: int) -> str:
     for row in splits["test" if "test" in splits else next(iter(splits))]:
         if "text" not in row:
             raise ValueError(f"{name} has no column 'text', only {', '.join(row)}")
-        parts.append(row["text"])
-        if (size := size + len(row["text"])) > characters:
+        parts.append(str(row["text"] or ""))  # An empty cell arrives as None.
+        if (size := size + len(parts[-1])) > characters:
             break
     return "\n\n".join(parts)
 
@@ -57,7 +77,7 @@ def text_task(
         if dataset
         else default_text()
     )
-    model = load_model(transformers.AutoModelForCausalLM, settings)
+    model = _load_causal_model(settings)
     tokenizer = load_pretrained(transformers.AutoTokenizer.from_pretrained, settings.model)
     tokens = tokenizer(text[:characters], return_tensors="pt").input_ids[0].to(settings.device)
     limit = min(

@@ -8,24 +8,21 @@ import torch
 import transformers
 from PIL import Image
 
-from attn8.measure.hub import load_pretrained
 from attn8.measure.media import list_files, open_image
+from attn8.measure.models import load_config, load_model
 from attn8.measure.samples import image_inputs, load_processor
 from attn8.numerics.metrics import cosine
 from attn8.quality.runner import Settings, Task
-from attn8.quality.text import load_model
 
 _PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")  # Public domain or CC0.
 
 
 def vision_task(settings: Settings, paths: list[Path], size: int | None) -> Task:
     files = list_files(paths) if paths else []
-    config = load_pretrained(transformers.AutoConfig.from_pretrained, settings.model)
+    config = load_config(settings.model)
     classifies = any("Classification" in name for name in config.architectures or [])
-    model = load_model(
-        transformers.AutoModelForImageClassification if classifies else transformers.AutoModel,
-        settings,
-    )
+    kind = transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
+    model = load_model(kind, settings.model, settings.dtype, settings.device)
     if model.main_input_name != "pixel_values":
         raise ValueError(f"{settings.model} is no image model: it takes {model.main_input_name}")
     processor = load_processor(settings.model)
@@ -44,7 +41,7 @@ def vision_task(settings: Settings, paths: list[Path], size: int | None) -> Task
             out.logits
             if classifies
             else out.last_hidden_state[:, 0]
-            if out.get("pooler_output") is None
+            if out.get("pooler_output") is None or model.has_random_pooler
             else out.pooler_output
         )
 
@@ -54,4 +51,4 @@ def vision_task(settings: Settings, paths: list[Path], size: int | None) -> Task
 
     items = [str(file) for file in files] or list(_PHOTOGRAPHS)
     metrics = ["top1_agreement"] * classifies + ["cosine"]
-    return Task("vision", {"size": size}, model, items, load, run, score, metrics)
+    return Task("vision", {"size": size}, model, items, load, run, score, metrics, files=files)

@@ -1,23 +1,29 @@
 """Reading and writing the files that users keep."""
 
 import codecs
+import functools
 import json
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 PathLike = str | os.PathLike[str]
 
+_DEEPEST = 32
+
 
 def write_atomically(path: PathLike, content: str | bytes) -> None:
     """Leaves either the old file or the whole new one, whatever interrupts it."""
+    if isinstance(content, str):  # A file name that is not UTF-8 has characters without a code.
+        content = content.encode(errors="backslashreplace")
     target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         if target.is_file():
@@ -37,14 +43,34 @@ def read_text(path: PathLike) -> str:
         raise ValueError(
             f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8"
         ) from None
+    if "\0" in text:
+        raise ValueError(f"{path} is binary, or UTF-16 without its mark; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_shallow(parse: Callable[[str], Any], text: str) -> Any:
+    """Refuses nesting that would overflow the stack, in the parser or in any later walk."""
+    try:
+        level = [document := parse(text)]
+        for _ in range(_DEEPEST):
+            nests = [x for x in level if isinstance(x, dict | list)]
+            level = [item for x in nests for item in (x.values() if isinstance(x, dict) else x)]
+        if not level:
+            return document
+    except RecursionError:
+        pass
+    raise ValueError(f"it is nested more than {_DEEPEST} levels deep")
+
+
+def parse_json(text: str) -> Any:
+    return parse_shallow(functools.partial(json.loads, object_pairs_hook=_without_repeats), text)
 
 
 def read_versioned_json(path: PathLike, kind: str, version: int) -> dict[str, Any]:
     """A document whose "format" is `kind`, of this version or an earlier one."""
     try:
-        document = json.loads(read_text(path), object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
+        document = parse_json(read_text(path))
+    except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(document, dict) or document.get("format") != kind:
         raise ValueError(f'{path} is not an {kind} file: it lacks "format": "{kind}"')

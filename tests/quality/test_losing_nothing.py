@@ -1,0 +1,87 @@
+"""A rerun, a changed checkpoint or an odd file never costs a result, or mixes two."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import soundfile
+import transformers
+from PIL import Image
+
+from attn8.measure.media import open_sound
+from commands import attn8_command
+
+
+def save_model():
+    config = transformers.ViTConfig(
+        image_size=32, hidden_size=32, num_hidden_layers=1, num_attention_heads=1
+    )
+    transformers.ViTModel(config).save_pretrained("model")
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained("model")
+
+
+def save_image(name="images/1.png", red=200):
+    Image.new("RGB", (32, 32), (red, 9, 9)).save(name)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("images").mkdir()
+    save_model(), save_image("images/0.png"), save_image(red=0)
+
+
+def evaluate(*arguments):
+    return attn8_command("eval", "vision", "images", "--model", "model", *arguments)
+
+
+@pytest.mark.parametrize(("change", "name"), [(save_model, "model"), (save_image, "input")])
+def test_a_run_resumes_only_on_the_same_model_and_inputs(capsys, change, name):
+    def interrupted():
+        result = json.loads(path.read_text())
+        path.write_text(json.dumps(result | {"complete": False, "entries": result["entries"][:1]}))
+        return result["entries"][0]
+
+    path = Path("out/results.json")
+    evaluate("--out", "out")
+    first = interrupted()
+    assert evaluate("--out", "out") == 0
+    assert interrupted() == first
+    change()
+    assert evaluate("--out", "out") == 2
+    assert name in capsys.readouterr().err
+
+
+def test_another_config_replaces_a_finished_result_only_when_told():
+    assert [evaluate("--out", "out") for _ in range(2)] == [0, 0]
+    kept = Path("out/results.json").read_text()
+    assert evaluate("--out", "out", "--test", "int16") == 2
+    assert Path("out/results.json").read_text() == kept
+    assert evaluate("--out", "out", "--test", "int16", "--fresh") == 0
+
+
+def test_in_the_default_folder_the_last_result_is_moved_aside():
+    assert [evaluate("--test", arm) for arm in ("auto", "int8", "int16")] == [0, 0, 0]
+    folders = (Path(f"attn8-eval-vision{x}", "results.json") for x in ("-1", "-2", ""))
+    tests = [json.loads(path.read_text())["config"]["tests"] for path in folders]
+    assert tests == [["auto"], ["int8"], ["int16"]]
+
+
+def test_a_name_that_is_not_utf_8_costs_nothing():
+    name = os.fsdecode(b"caf\xe9")
+    save_image(f"images/{name}.png")
+    assert evaluate("--out", "out") == 0
+    assert all("caf" in Path("out", x).read_text() for x in ("report.html", "items.csv"))
+    soundfile.write("sound.wav", [0.0] * 99, 8000)
+    assert len(open_sound(Path("sound.wav").rename(f"{name}.wav"), 8000)) == 99
+
+
+def test_check_skips_what_it_cannot_read_and_writes_its_page(capsys):
+    Path("images/<b>.png").write_text("no image")
+    assert attn8_command("check", "model", "images", "--precision", "INT8") == 0
+    printed, page = capsys.readouterr().out, Path("attn8-check.html").read_text()
+    assert printed.startswith("No, attn8 replaces no call")
+    assert "on 2 of your inputs" in printed
+    assert ("&lt;b&gt;.png" in page, "<b>" in page, page.count("data:image/png")) == (1, 0, 1)
+    assert attn8_command("check", "model", "absent.png") == 2
