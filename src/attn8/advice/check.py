@@ -24,6 +24,7 @@ from attn8.measure.statistics import FEWEST_FOR_A_MEDIAN
 _MOST_OPEN_ROUNDS, _MOST_ROUNDS, _CHEAP_SECONDS = 15, 50, 2.0
 # With less of the time, or fewer tokens, an option cannot pay.
 _LEAST_LINEAR_SHARE, _LEAST_ATTENTION_SHARE, _FEWEST_SPARSE_TOKENS = 0.1, 0.2, 2048
+_MOST_SHARE_RUNS = 5
 _TOLERANCE = 0.03
 
 
@@ -47,8 +48,7 @@ def check(model: Any, run: Callable[..., Any], **apply_options: Any) -> Check:
             pass  # Bad options fail before any work.
         want = checker.first_output()
         checker.try_out(apply_options, want)
-        with job.undone(), _uncompiled():
-            shares = measure_shares(job.bare, job.wait)
+        shares = _shares_of(job)
         for options in () if apply_options else checker.alternatives(shares):
             try:
                 checker.try_out(options, want)
@@ -142,6 +142,15 @@ class _Checker:
             or (rounds < _MOST_OPEN_ROUNDS and any(trial.is_open for trial in self.trials))
             or (rounds < _MOST_ROUNDS and seconds < _CHEAP_SECONDS)
         )
+
+
+def _shares_of(job: Job) -> Shares:
+    """From the fastest of a few runs, since one pause would swamp a short job."""
+    runs: list[Shares] = []
+    while len(runs) < _MOST_SHARE_RUNS and sum(x.seconds for x in runs) <= _CHEAP_SECONDS:
+        with job.undone(), _uncompiled():
+            runs.append(measure_shares(job.bare, job.wait))
+    return min(runs, key=lambda x: x.seconds)
 
 
 def _uncompiled() -> contextlib.AbstractContextManager[Any]:
