@@ -84,7 +84,7 @@ def test_images_from_prompts(flux, tmp_path, capsys, without_learned_metrics):
 
 
 @pytest.mark.parametrize("fuse_rope", [False, True])
-@torch._dynamo.config.patch(recompile_limit=2)
+@torch._dynamo.config.patch(recompile_limit=1)
 def test_each_arm_is_compiled_once_and_outside_the_timing(
     flux, tmp_path, monkeypatch, without_learned_metrics, fuse_rope
 ):
