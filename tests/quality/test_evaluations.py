@@ -262,6 +262,11 @@ def test_text_refuses_an_encoder(tmp_path, capsys, kind, cause):
     assert re.search(f"{cause}.*eval embeddings", capsys.readouterr().err)
 
 
+def test_check_says_where_a_pipeline_belongs(flux, capsys):
+    assert attn8_command("check", flux) == 2
+    assert "eval images" in capsys.readouterr().err
+
+
 def test_an_empty_cell_of_a_data_set_is_skipped(monkeypatch):
     rows = [{"text": "a"}, {"text": None}, {"text": "b"}]
     monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: {"test": rows})

@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 
 from attn8.measure.arms import DTYPES
-from attn8.measure.hub import load_pretrained, quieten_transformers
+from attn8.measure.hub import ModelUnavailableError, load_pretrained, quieten_transformers
 
 # Weights that no forward pass of ours depends on.
 _UNUSED = ("pooler.", "masked_spec_embed", "mask_token")
@@ -17,7 +17,12 @@ class IncompleteError(ValueError):
 
 def load_config(name: str) -> Any:
     quieten_transformers()
-    return load_pretrained(transformers.AutoConfig.from_pretrained, name)
+    try:
+        return load_pretrained(transformers.AutoConfig.from_pretrained, name)
+    except ModelUnavailableError as error:
+        if "`model_type`" not in str(error):
+            raise
+    raise ValueError(f"{name} is no transformers model; a diffusers pipeline is for eval images")
 
 
 def load_model(kind: Any, name: str, dtype: str, device: str) -> Any:
