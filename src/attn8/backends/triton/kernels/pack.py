@@ -226,19 +226,16 @@ def _pack_tile(
     positions = tl.arange(0, TILE)
     which = _keys_of(extent, seen_keys, tile, positions)
     finite, norm_square = _pack_keys(parts, extent, key, cos, sin, which, tile, R)
-    flaws = parts.key_flaws + tile.to(tl.int64) * TILE
-    tl.store(flaws + positions, tl.where(which[3], tl.where(finite, 0.0, float("nan")), -INFINITY))
-    norm_square = tl.where(tl.min(finite.to(tl.int32), 0) > 0, norm_square, INFINITY)
+    reordered = _keys_of(extent, seen_keys, tile, key_at(positions, R))
+    finite_values, alike = _pack_values(parts, extent, value, reordered, tile, R)
 
-    order = key_at(positions, R)
-    reordered = _keys_of(extent, seen_keys, tile, order)
-    finite, alike = _pack_values(parts, extent, value, reordered, tile, R)
-    tl.debug_barrier()  # Another thread wrote this key's flaw.
-    tl.store(flaws + order, float("nan"), ~finite)
-    norm_square = tl.where(tl.min(finite.to(tl.int32), 0) > 0, norm_square, INFINITY)
-    tl.store(parts.tile_norm_squares + tile, norm_square)
-    is_regular = alike & (norm_square < INFINITY) & (tl.min(reordered[3].to(tl.int32), 0) > 0)
-    tl.store(parts.tile_is_regular + tile, is_regular.to(tl.float32))
+    place = key_at(key_at(positions, R), R)  # Three such moves are none.
+    finite &= tl.gather(finite_values.to(tl.int32), place, 0) != 0
+    flaws = tl.where(which[3], tl.where(finite, 0.0, float("nan")), -INFINITY)
+    tl.store(parts.key_flaws + tile.to(tl.int64) * TILE + positions, flaws)
+    all_finite = tl.min(finite.to(tl.int32), 0) > 0
+    tl.store(parts.tile_norm_squares + tile, tl.where(all_finite, norm_square, INFINITY))
+    tl.store(parts.tile_is_regular + tile, tl.min((flaws == 0).to(tl.float32), 0) * alike)
 
 
 @triton.jit
