@@ -127,7 +127,7 @@ class Problem:
             return True
         if not torch.is_grad_enabled():
             return False
-        tensors = [getattr(self, name) for name in _TENSOR_OPTIONS]
+        tensors = [getattr(self, each.name) for each in OPTIONS if each.is_tensor]
         for operand in self.operands:
             tensors += [operand.data, operand.descale]
         return True in [tensor.requires_grad for tensor in tensors if tensor is not None]
@@ -142,7 +142,6 @@ class Problem:
 
 
 OPTIONS = declared_in(Problem)
-_TENSOR_OPTIONS = tuple(each.name for each in OPTIONS if each.is_tensor)
 
 
 @dataclass(slots=True)
