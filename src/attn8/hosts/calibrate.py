@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +34,8 @@ class _Observer(Site):
     candidates: Candidates
     measurements: dict[str, Measurements]
     watch: Callable[[str, Problem], None] | None
-    _short_calls: float = 0  # They speak for a layer until it has had a long one.
+    _short_calls: int = 0  # They speak for a layer until it has had a long one.
+    _has_had_a_long_call: bool = False
 
     def passes(self, query: Any, key: Any, value: Any) -> bool:
         return False
@@ -47,11 +47,11 @@ class _Observer(Site):
             )
         layer = self._layer()
         if not is_too_short(problem, self.backend):
-            if self._short_calls < math.inf:
+            if not self._has_had_a_long_call:
                 layer.clear()
-            self._short_calls = math.inf
+            self._has_had_a_long_call = True
             measure_call(problem, self.candidates, self.backend, layer)
-        elif self._short_calls < _MOST_SHORT_CALLS:
+        elif not self._has_had_a_long_call and self._short_calls < _MOST_SHORT_CALLS:
             self._short_calls += 1
             measure_call(problem, self.candidates, self.backend, layer)
             for figures in layer.values():  # Each of them would run exactly.
