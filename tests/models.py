@@ -38,6 +38,16 @@ class Attention(nn.Module):
         return x + out.transpose(1, 2).flatten(2)
 
 
+class WrittenAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(16, 48)
+
+    def forward(self, x):
+        query, key, value = self.project(x).chunk(3, dim=-1)
+        return (query @ key.mT / 4).softmax(-1) @ value
+
+
 class Stack(nn.Module):
     def __init__(self, *sharpness):
         super().__init__()

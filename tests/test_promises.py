@@ -58,6 +58,13 @@ def test_a_stored_model_keeps_its_8_bit_linear_layers():
     assert attn8.stats(model).linear == 1
 
 
+@torch.no_grad()
+def test_a_stored_model_keeps_following_its_written_out_attention():
+    model, x, output = torch.load(DATA / "pickles-v3.pt", weights_only=False)["written"]
+    assert relative_error(model(x), output) < 0.03
+    assert attn8.stats(model).low_precision == 1
+
+
 @pytest.mark.parametrize(
     "path", sorted(DATA.glob("transformers-cache-v*.pt")), ids=lambda x: x.stem
 )

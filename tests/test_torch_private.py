@@ -40,6 +40,17 @@ def test_the_stack_of_modes():
     assert (*state[:2], private.mode_count(), spy.seen) == (1, spy, 0, [torch.Tensor.neg])
 
 
+def test_functions_disabled_hides_ops_from_modes():
+    with Spy() as spy, private.functions_disabled():
+        X.neg()
+    assert spy.seen == []
+
+
+def test_view_base():
+    assert private.view_base(X.mT) is X
+    assert private.view_base(X) is None
+
+
 def test_multi_head_body_shows_its_sdpa():
     layer, x = nn.MultiheadAttention(4, 1), torch.randn(3, 1, 4)
     weights = (layer.in_proj_weight, layer.in_proj_bias, None, None, False, 0.0)

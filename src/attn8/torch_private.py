@@ -22,6 +22,7 @@ push_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
 pop_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 
 subclasses_disabled: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+functions_disabled: Callable[[], Any] = torch._C.DisableTorchFunction  # Modes as well.
 
 # That function, less its check for modes. torch.overrides.redispatch_function does the same, but
 # not under torch.compile, nor in every torch that attn8 supports.
@@ -117,6 +118,10 @@ def move_to_own_memory(storage: torch.UntypedStorage) -> Any:
     other = storage.clone()
     storage._swap_data_ptr_(other)
     return other
+
+
+def view_base(x: torch.Tensor) -> torch.Tensor | None:
+    return x._base
 
 
 def is_fake(x: torch.Tensor) -> bool:

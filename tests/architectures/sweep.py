@@ -24,7 +24,7 @@ _MOST_BYTES = 8 << 30  # Some default configs ask for far more than the machine 
 _SECONDS_TO_FIND, _MOST_SECONDS = 30, 900
 _CACHE = "cache"
 _CAUSES = {
-    "written out": "writes its attention out",
+    "written out": "writes its attention out|written-out",
     "no attention met": "met no attention",
     "own function": "own attention function",
     "unknown keyword": "does not know",

@@ -10,7 +10,8 @@ from models import needs_tuned_kernel
 pytestmark = [needs_tuned_kernel, pytest.mark.filterwarnings("ignore")]
 
 ACCELERATED = ["llama", "gemma2", "gemma4_text", "gpt_oss", "t5", "bert", "vit", "wav2vec2"]
-OTHERS = ["bloom", "mpnet", "longformer", "xlm", "deepseek_v32"]
+WRITTEN_OUT = ["mpnet", "deberta", "deberta-v2", "bloom", "mpt", "gpt_neo"]
+OTHERS = ["longformer", "xlm", "deepseek_v32"]
 
 
 def verdicts(kind):
@@ -22,6 +23,11 @@ def verdicts(kind):
 @pytest.mark.parametrize("kind", ACCELERATED)
 def test_every_route_reaches_the_kernel(kind):
     assert verdicts(kind) == {"accelerated"}
+
+
+@pytest.mark.parametrize("kind", WRITTEN_OUT)
+def test_written_out_attention_reaches_the_kernel(kind):
+    assert routes.verdict(kind, tiny.find(kind), "eager") == ("accelerated", [])
 
 
 @pytest.mark.parametrize("kind", OTHERS)

@@ -141,10 +141,7 @@ PADDING = torch.arange(80) >= torch.tensor([[80], [33]])
 def test_multihead_attention():
     model = nn.MultiheadAttention(64, 2, batch_first=True).eval()
     check_apply(model, lambda: model(X, X, X, PADDING, need_weights=False)[0])
-    with torch.no_grad(), attn8.record() as calls:
-        weights = attn8.apply(model)(X, X, X)[1]
-    assert weights.shape == (2, 80, 80)
-    assert "need_weights=False" in calls[0].fallback
+    check_apply(model, lambda: model(X, X, X, PADDING)[0])
 
 
 @pytest.mark.parametrize("nested", [False, True])

@@ -29,7 +29,7 @@ CAUSES = {
     "gradients are needed": (Stack, lambda model: model(LONG)),
     "torch.export under torch.no_grad": (Stack, export),
     "float64": (lambda: Stack().double(), torch.no_grad()(lambda model: model(LONG.double()))),
-    "WrittenOutAttention writes": (WrittenOutAttention, lambda model: model(LONG)),
+    "written-out attention uses exp": (WrittenOutAttention, lambda model: model(LONG)),
     "met no attention": (lambda: nn.Linear(64, 1), lambda model: model(LONG)),
     "output_attentions": (
         lambda: tiny_causal_lm("gpt_oss", num_local_experts=2, num_experts_per_tok=2),

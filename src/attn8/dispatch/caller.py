@@ -17,8 +17,8 @@ from attn8.dispatch.decide import TOO_FEW_QUERIES
 from attn8.torch_private import run_while_tracing
 
 _NO_ATTENTION = (
-    "it met no attention in this forward pass; it catches scaled_dot_product_attention and the "
-    "attention functions of transformers"
+    "it met no attention in this forward pass; it catches scaled_dot_product_attention, the "
+    "attention functions of transformers, and softmax(q @ k.T) @ v"
 )
 _KEY_BYTES, _TAG_BYTES = 8, 256
 

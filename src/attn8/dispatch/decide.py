@@ -30,6 +30,7 @@ _TIGHTEST = min(LEAST_ERRORS.values())
 
 TOO_FEW_QUERIES = "too few queries to repay quantizing"
 GRADIENTS = "gradients are needed (use torch.no_grad() for inference)"
+DROPOUT = "dropout is on (use model.eval() for inference)"
 TOO_TIGHT = "no low precision meets the tolerance"
 _EMPTY = "the tensors are empty"
 # The reasons that nobody needs to be warned of. None stands for exact attention by choice.
@@ -101,14 +102,16 @@ def _warn_once(reason: str | None) -> None:
     warnings.warn(f"attn8 runs exact attention: {reason}", RuntimeWarning, stacklevel=2)
 
 
-def why_short(query: Sequence[int], keys: int, precision: str, requested: str | None) -> str | None:
+def why_short(
+    query: Sequence[int], keys: int, precision: str, requested: str | None, handicap: int = 1
+) -> str | None:
     """The first rule for a batch of float tensors. Short calls ask it before they are described."""
     # FP8 is asked for to judge it, not for its speed.
     if requested is not None or precision in ("fp8", "exact"):
         return None
     if query[-2] < _FEWEST_QUERIES:
         return TOO_FEW_QUERIES
-    return TOO_SMALL if prod(query[:-1]) * keys < _FEWEST_SCORES else None
+    return TOO_SMALL if prod(query[:-1]) * keys < handicap * _FEWEST_SCORES else None
 
 
 def decide(problem: Problem, requested: str | None, may_train: bool = True) -> Decision:
@@ -164,7 +167,7 @@ def refusal(backend: str, reason: str) -> ValueError:
 def training_reason(problem: Problem) -> str | None:
     """Why a problem must stay outside the op, where autograd and the random generator see it."""
     if problem.dropout_p > 0:
-        return "dropout is on (use model.eval() for inference)"
+        return DROPOUT
     if problem.needs_gradients or (
         not torch.compiler.is_compiling() and in_differentiated_function()
     ):

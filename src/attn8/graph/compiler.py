@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node
 
 from attn8.dispatch.attention import attention
 from attn8.graph.rope_pattern import Rotation, example, find_rotation, same_value
+from attn8.graph.written_out import follow_products
 from attn8.spec.rope import Rope
 from attn8.torch_private import argument_names, builtin_sdpa
 
@@ -33,7 +34,7 @@ def compile_graph(
 
 
 def rewrite(module: GraphModule, take_over_sdpa: bool = True) -> int:
-    """Sends SDPA calls to attn8, and returns how many calls took in their rotary embedding."""
+    """Sends attention to attn8, and returns how many calls took in their rotary embedding."""
     folded = 0
     for node in list(module.graph.nodes):
         if take_over_sdpa and node.target is builtin_sdpa:
@@ -50,6 +51,8 @@ def rewrite(module: GraphModule, take_over_sdpa: bool = True) -> int:
                 for name, setting in zip(("cos", "sin", "interleaved"), rope, strict=True):
                     node.update_arg(_OP_ARGUMENTS.index(name), setting)
                 folded += 1
+    if take_over_sdpa:
+        follow_products(module.graph)
     module.recompile()
     return folded
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,13 +59,26 @@ class _Observer(Site):
         if self.watch is not None:
             self.watch(self.caller.name or "", problem)
 
+    def why_not_follow(self, query: Any, keys: int, is_cpu: bool) -> None:
+        return None
+
+    def why_not_watch(self, inputs: Iterable[Any], widths: tuple[int, ...]) -> None:
+        return None
+
+    def foresee(self, query: Any, key: Any) -> tuple[None, bool]:
+        return None, False
+
+    def run_parts(self, whole: Problem, parts: Iterable[Problem], must_answer: bool) -> None:
+        for part in parts:
+            self.run(part)
+
     def multiply(self, x: Any, weight: Any, bias: Any, transposed: bool) -> None:
         measure_linear(x, weight, bias, transposed, self.backend, self._layer())
 
     def decline(self, reason: str, operands: tuple[Any, ...]) -> None:
         """Such a call stays exact under any plan."""
 
-    def miss(self, reason: str, operands: tuple[Any, ...] = ()) -> None:
+    def miss(self, reason: str, operands: tuple[Any, ...] = (), warns: bool = True) -> None:
         """So does this one."""
 
     def _layer(self) -> Measurements:

@@ -13,6 +13,7 @@ from attn8.dispatch.caller import Caller
 from attn8.intercept.site import Site
 from attn8.intercept.source import Reading, is_torchs_own, read
 from attn8.intercept.wrap import Wrapping, mark, outline_of, site_of, unmark
+from attn8.intercept.written.gate import input_widths
 from attn8.linear.layers import is_transposed, suited
 from attn8.torch_private import is_compile_shell, without_compile_shells
 
@@ -56,7 +57,7 @@ def _cover_tree(root: nn.Module, prefix: str, site_for: SiteFor) -> None:
         wraps = (
             is_root
             or reading.may_call_sdpa
-            or reading.writes_attention_out
+            or reading.may_write_out
             or isinstance(module, _TORCH_ENCODERS)
             # It lifts its parent's mode, which pays where there is more than a few ops.
             or (under_watch and not is_torchs and has_children)
@@ -70,6 +71,7 @@ def _cover_tree(root: nn.Module, prefix: str, site_for: SiteFor) -> None:
         if wrapping is None:
             mark(module, wrapping := Wrapping(site, is_root=is_root, hook=hook), wraps)
         wrapping.watches, wrapping.asks = reading.may_call_sdpa, reading.asks_for_a_function
+        wrapping.widths = input_widths(module) if reading.may_write_out else None
         if reading.writes_attention_out:
             wrapping.writes_out = type(module).__name__
             wrapping.only_writes_out = not (reading.may_call_sdpa or reading.asks_for_a_function)

@@ -1,45 +1,69 @@
-"""A tensor that is computed only if somebody reads it."""
+"""Tensors that are computed only if somebody reads them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from attn8.torch_private import subclasses_disabled, tensor_without_data, tree_map
+from attn8.torch_private import (
+    functions_disabled,
+    subclasses_disabled,
+    tensor_without_data,
+    tree_map,
+)
 
-_NEED_NO_VALUES = (
-    torch.Tensor.size,
-    torch.Tensor.dim,
-    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
+_PROPERTIES = "shape ndim dtype device layout requires_grad is_cpu is_cuda is_nested"
+NEED_NO_VALUES = frozenset(
+    [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__]
+    + [getattr(Tensor, name).__get__ for name in _PROPERTIES.split()]
 )
 
 
-class Deferred(torch.Tensor):
-    compute: Callable[[], torch.Tensor]
+class Deferred(Tensor):
+    real_tensor: Tensor | None = None  # Once it is there, every use goes to it.
 
-    def __new__(
-        cls, compute: Callable[[], torch.Tensor], shape: tuple[int, ...], like: torch.Tensor
-    ) -> "Deferred":
-        self: Deferred = tensor_without_data(cls, shape, like)
-        device = like.device.type
-        autocast = torch.autocast(
-            device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        )
-        self.compute = functools.cache(torch.no_grad()(autocast(compute)))
-        return self
+    def __new__(cls, shape: tuple[int, ...], like: Tensor) -> Any:
+        return tensor_without_data(cls, shape, like)
+
+    def make_real(self) -> None:
+        raise NotImplementedError
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _NEED_NO_VALUES:
+        if func in NEED_NO_VALUES and args[0].real_tensor is None:
             with subclasses_disabled():
                 return func(*args, **(kwargs or {}))
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return func(*tree_map(_computed, args), **tree_map(_computed, kwargs or {}))
+        return func(*tree_map(computed, args), **tree_map(computed, kwargs or {}))
 
 
-def _computed(x: Any) -> Any:
-    return x.compute() if type(x) is Deferred else x
+class OnDemand(Deferred):
+    """The result of a function, which runs under the autocast that holds now."""
+
+    _compute: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, compute: Callable[[], Tensor], shape: tuple[int, ...], like: Tensor) -> "OnDemand":
+        self: OnDemand = cls(shape, like)
+        device = like.device.type
+        autocast = torch.autocast(
+            device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        )
+        self._compute = torch.no_grad()(autocast(compute))
+        return self
+
+    def make_real(self) -> None:
+        with functions_disabled():
+            self.real_tensor = self._compute()
+
+
+def computed(x: Any) -> Any:
+    if not isinstance(x, Deferred):
+        return x
+    if x.real_tensor is None:
+        x.make_real()
+    return x.real_tensor

@@ -1,4 +1,4 @@
-"""Catches the calls that this thread makes to torch's attention."""
+"""Catches the attention that this thread computes."""
 
 import contextlib
 import threading
@@ -12,9 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 from attn8.cache.cached_tensor import CachedTensor
 from attn8.dispatch.caller import Caller, Notices
-from attn8.dispatch.decide import TOO_FEW_QUERIES, why_short
-from attn8.dispatch.record import note_exact
-from attn8.intercept.site import Site, this_thread
+from attn8.intercept.deferred import OnDemand, computed
+from attn8.intercept.site import Site
+from attn8.intercept.written.scores import Scores, mapped
+from attn8.intercept.written.shadow import Shadow
+from attn8.intercept.written.watcher import WATCHED, Watcher
 from attn8.spec.checks import check_method, checked_tolerance
 from attn8.torch_private import (
     builtin_sdpa,
@@ -42,20 +44,48 @@ _handing = _Handing()
 class Interceptor(TorchFunctionMode):
     def __init__(self, site: Site) -> None:
         self.site: Site | None = site  # None once its time is over.
+        self.watcher: Watcher | None = None  # Made at the first product.
+        is_traced_whole = torch.compiler.is_compiling() and site.takes_written_out
+        self.shadow = Shadow(site) if is_traced_whole else None
 
     def __torch_function__(
         self, func: Any, _: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is builtin_sdpa or func is _multi_head:
             if self.site is not None and (torch.compiler.is_compiling() or not _handing.back):
+                if self.shadow is not None:
+                    self.shadow.forget_all()
                 handle = _run_sdpa if func is builtin_sdpa else _run_multi_head
                 return handle(self.site, args, kwargs or {})
-        elif func is torch.Tensor.unflatten and torch.compiler.is_compiling():
-            func = torch.unflatten  # Called from a mode, the method is more than Dynamo can trace.
+        elif torch.compiler.is_compiling():
+            if func is torch.Tensor.unflatten:
+                func = torch.unflatten  # Called from a mode, the method is more than Dynamo traces.
+            if self.shadow is not None:
+                return self.shadow.call(func, args, kwargs or {})
+        else:
+            if self.shadow is not None:
+                self.shadow.forget_all()
+            if func in WATCHED and (out := self._watch(func, args, kwargs or {})) is not None:
+                return out
         return func(*args, **kwargs) if kwargs else func(*args)
+
+    def _watch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+        if self.site is None or _handing.back or not self.site.takes_written_out:
+            return None
+        self.watcher = self.watcher or Watcher(self.site)
+        return self.watcher.call(function, args, kwargs)
+
+    def stop(self) -> None:
+        self.site = None
+        if self.watcher is not None:
+            self.watcher.stop()
 
 
 def _run_sdpa(site: Site, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not torch.compiler.is_compiling() and {Scores, OnDemand} & {
+        *map(type, (*args, *kwargs.values()))
+    }:
+        args, kwargs = mapped(computed, args, kwargs)
     operands = (*args[:3], *[kwargs.get(name) for name in _OPERANDS[len(args) :]])
     if site.passes(*operands):
         pass
@@ -67,17 +97,16 @@ def _run_sdpa(site: Site, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _run_multi_head(site: Site, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not (args[_NEED_WEIGHTS] if len(args) > _NEED_WEIGHTS else kwargs.get("need_weights", True)):
-        # torch takes a mode off the stack while it handles a call, which hides the SDPA inside.
-        return run_at(site, multi_head_body, args, kwargs)
-    shapes = tuple(_split_heads(x.shape, args[_HEADS]) for x in args[:3])
-    short = not is_traced() and why_short(shapes[0], shapes[1][2], site.precision, site.backend)
-    if short == TOO_FEW_QUERIES:
-        this_thread.calls += 1
-        note_exact(TOO_FEW_QUERIES, shapes, site.caller)
-    else:
-        site.decline("MultiheadAttention returns its weights; pass need_weights=False", shapes)
-    return _hand_back(_multi_head, args, kwargs)
+    wants_weights = (
+        args[_NEED_WEIGHTS] if len(args) > _NEED_WEIGHTS else kwargs.get("need_weights", True)
+    )
+    if wants_weights and not is_traced():
+        shapes = tuple(_split_heads(x.shape, args[_HEADS]) for x in args[:3])
+        if short := site.why_not_follow(shapes[0], shapes[1][2], args[0].is_cpu):
+            site.note_short(short, shapes)
+            return _hand_back(_multi_head, args, kwargs)
+    # torch takes a mode off the stack while it handles a call, which hides the attention inside.
+    return run_at(site, multi_head_body, args, kwargs)
 
 
 def _hand_back(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -133,7 +162,7 @@ def run_at(site: Site | None, function: Callable[..., Any], args: Any, kwargs: A
         raise
     finally:
         if own is not None:
-            own.site = None
+            own.stop()
 
 
 def _modes() -> tuple[Any, ...]:
@@ -157,7 +186,7 @@ def _restore_modes(modes: tuple[Any, ...], error: BaseException) -> None:
 def enabled(
     precision: str = "auto", *, backend: str | None = None, tolerance: float | None = None
 ) -> Iterator[None]:
-    """Runs every ``scaled_dot_product_attention`` call of this thread through attn8."""
+    """Runs the attention of this thread through attn8: SDPA calls, and what is written out."""
     check_method(precision, backend)
     tolerance = checked_tolerance(tolerance, precision)
     if torch.compiler.is_compiling():
@@ -177,7 +206,7 @@ def enabled(
         _restore_modes(others if isinstance(error, GeneratorExit) else before, error)
         raise
     finally:
-        own.site = None
+        own.stop()
 
 
 _IN_COMPILED_BLOCKS = Caller(None, Notices("an enabled() block"))

@@ -4,8 +4,10 @@ Where no kernel takes a call, the host's own code runs it, so the result is what
 """
 
 import threading
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from statistics import fmean
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,13 +20,15 @@ from attn8.dispatch.caller import Caller, Notices
 from attn8.dispatch.decide import (
     TOO_FEW_QUERIES,
     UNREMARKABLE,
+    Decision,
     decide,
     refusal,
     tracing_reason,
     training_reason,
     why_short,
 )
-from attn8.dispatch.record import note_decision, note_exact, record_exact, recorders
+from attn8.dispatch.record import BY_CHOICE, note_decision, note_exact, record_exact, recorders
+from attn8.intercept.written.gate import why_short_inputs, why_short_to_follow
 from attn8.linear.multiply import multiply
 from attn8.spec.describe import describe
 from attn8.spec.problem import Problem
@@ -50,6 +54,7 @@ class Site:
     by_name: bool = False  # Whether attn_implementation="attn8" put it there, and not `apply`.
     linear: bool = False  # Whether linear layers here run in 8 bits.
     tolerance: float | None = None
+    takes_written_out: ClassVar[bool] = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "caller" not in state:
@@ -119,14 +124,63 @@ class Site:
                 self.decline(training, tuple(operand.data for operand in problem.operands))
                 return None
             return op.run(problem, self.backend, self.caller)
-        decision = decide(problem, self.backend)
-        if decision.reason not in UNREMARKABLE and _would_have_gained(problem):
-            self.caller.warn(decision.reason or "")
-        result = None
+        decision, result = self._decide(problem), None
         if decision.backend is not None:
             result = decision.run(problem, self.caller.warn)
         note_decision(decision, problem, self.caller)
         return result
+
+    def _decide(self, problem: Problem) -> Decision:
+        decision = decide(problem, self.backend)
+        if decision.reason not in UNREMARKABLE and _would_have_gained(problem):
+            self.caller.warn(decision.reason or "")
+        return decision
+
+    def why_not_follow(self, query: Sequence[int], keys: int, is_cpu: bool) -> str | None:
+        """Of written-out attention, as far as a glance can tell."""
+        if self.precision == "exact":
+            return BY_CHOICE
+        return why_short_to_follow(query, keys, is_cpu, self.precision, self.backend)
+
+    def note_short(self, reason: str, shapes: tuple[Any, ...] = ((), (), ())) -> None:
+        this_thread.calls += 1
+        if reason is BY_CHOICE:
+            note_exact(None, map(_shape, shapes), self.caller)
+            return
+        self.caller.short_calls[reason] += 1
+        if recorders.open:
+            record_exact(reason, map(_shape, shapes), self.caller, self.tolerance)
+
+    def why_not_watch(self, inputs: Iterable[Any], widths: tuple[int, ...]) -> str | None:
+        """Of a module that may write attention out, and is about to run on these inputs."""
+        return why_short_inputs(inputs, widths, self.precision, self.backend)
+
+    def foresee(self, query: Tensor, key: Tensor) -> tuple[str | None, bool]:
+        """Why no kernel would take attention on these, and whether that deserves a warning."""
+        try:
+            options: dict[str, Any] = {"precision": self.precision, "tolerance": self.tolerance}
+            problem, _ = describe(query, key, key, **options)
+            reason = decide(problem, self.backend).reason
+        except (TypeError, ValueError) as error:
+            return f"it does not take this call ({error})", True
+        return reason, reason is None or (
+            reason not in UNREMARKABLE and _would_have_gained(problem)
+        )
+
+    def run_parts(
+        self, whole: Problem, parts: Iterable[Problem], must_answer: bool
+    ) -> Tensor | None:
+        """One call, a few of its heads at a time. None if the host is to run it."""
+        this_thread.calls += 1
+        decision, out = self._decide(whole), None
+        if decision.backend is not None or must_answer:
+            runs = [
+                (own, own.run(x, self.caller.warn)[0]) for x in parts for own in [replace(decision)]
+            ]
+            out = runs[0][1] if len(runs) == 1 else torch.cat([x.flatten(0, 1) for _, x in runs])
+            out, decision = out.view(whole.outputs.shape), _summary([own for own, _ in runs])
+        note_decision(decision, whole, self.caller)
+        return out
 
     def multiply(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
@@ -141,9 +195,9 @@ class Site:
             raise refusal(self.backend, reason)
         self.miss(reason, operands)
 
-    def miss(self, reason: str, operands: tuple[Any, ...] = ()) -> None:
+    def miss(self, reason: str, operands: tuple[Any, ...] = (), warns: bool = True) -> None:
         """For a call that is out of attn8's hands. One with known operands is also recorded."""
-        if self.precision != "exact":
+        if warns and self.precision != "exact":
             self.caller.warn(reason)
         if torch.compiler.is_compiling():
             self.caller.note_traced_call()
@@ -158,6 +212,11 @@ class Site:
 def _would_have_gained(problem: Problem) -> bool:
     decision = decide(replace(problem, dropout_p=0.0), None, may_train=False)
     return decision.backend is not None or decision.reason not in UNREMARKABLE
+
+
+def _summary(parts: list[Decision]) -> Decision:
+    roughest = max(parts, key=lambda x: (x.backend is not None, x.estimated_error or 0))
+    return replace(roughest, density=fmean(x.density for x in parts))
 
 
 def _shape(x: Any) -> tuple[int, ...]:

@@ -35,7 +35,8 @@ class Reading:
     names_sdpa: bool = False
     calls_unseen_code: bool = False
     asks_for_a_function: bool = False  # From the registry of transformers.
-    writes_attention_out: bool = False
+    may_write_out: bool = False  # Whether it has two products and a softmax.
+    writes_attention_out: bool = False  # Whether its name says that these are attention.
 
     @property
     def may_call_sdpa(self) -> bool:
@@ -68,12 +69,25 @@ def read(module: nn.Module) -> Reading:
     reading.names_sdpa |= bool(names & _SDPA_NAMES) or (
         "ALL_ATTENTION_FUNCTIONS" in names and not reading.asks_for_a_function
     )
-    reading.writes_attention_out = (
-        reader.products >= 2
-        and any("softmax" in name.lower() for name in names)
-        and re.search("att(n|en)|mha", type(module).__name__.lower()) is not None
-    )
+    # Small modules may each hold a part of it.
+    helpers = [x for x in module.children() if next(x.parameters(), None) is None]
+    has_softmax = any(isinstance(x, nn.Softmax) for x in helpers) or _has_softmax(names)
+    is_named = re.search("att(n|en)|mha", type(module).__name__.lower()) is not None
+    reading.writes_attention_out = is_named and has_softmax and reader.products >= 2
+    products = reader.products
+    for helper in helpers:
+        if not is_torchs_own(helper) and next(helper.children(), None) is None:
+            part = _Reader(helper)
+            part.follow(helper.forward, None, lenient=True)
+            if part.products < 2:
+                products += part.products * (1 if reader.products else 2)
+                has_softmax |= _has_softmax(part.names)
+    reading.may_write_out = has_softmax and products >= 2
     return reading
+
+
+def _has_softmax(names: set[str]) -> bool:
+    return any("softmax" in name.lower() for name in names)
 
 
 class _Reader:

@@ -24,9 +24,9 @@ from attn8.torch_private import REPLICATE, is_compiled, remove_pre_hook
 
 Forward = Callable[..., Any]
 
-_VERSION = 2
+_VERSION = 3
 _COPY = "run_forward_of_"
-_WRITTEN_OUT = "{} writes its attention out as matrix products, which attn8 cannot catch"
+_WRITTEN_OUT = "{} writes its attention out in a way that attn8 does not follow"
 
 
 @dataclass(eq=False)
@@ -38,6 +38,8 @@ class Wrapping:
     # The name of a class whose code holds written-out attention, and whether it holds no other.
     writes_out: str | None = None
     only_writes_out: bool = False
+    # Of a module whose code has two products and a softmax: the channels that its input may have.
+    widths: tuple[int, ...] | None = None
     hook: Callable[..., Any] | None = None  # A host's, which unpickling thus imports.
     replaced: Forward | None = None  # The instance's own forward, if it had one.
     transposed: bool | None = None  # Of a linear layer that runs in 8 bits; see `is_transposed`.
@@ -55,6 +57,8 @@ class Wrapping:
             kept = ("site", "replaced", "is_multi_head", "is_torch_encoder_layer")
             watches = not state["is_torch_encoder"]
             state = vars(Wrapping(watches=watches, **{name: state[name] for name in kept}))
+        elif state["version"] == 2:
+            state = state | {"widths": () if state["writes_out"] else None, "version": _VERSION}
         vars(self).update(state)
 
 
@@ -195,7 +199,7 @@ def linear_weights(root: nn.Module) -> list[tuple[Any, bool]]:
 
 
 def outline_of(root: nn.Module) -> Outline:
-    attending = [x for x, own in _marked(root) if own.watches or own.asks or own.writes_out]
+    attending = [x for x, own in _marked(root) if own.watches or own.asks or own.widths is not None]
     return Outline(root, attending)
 
 
@@ -220,12 +224,15 @@ def run_forward(wrapping: Wrapping, inner: Any, /, *args: Any, **kwargs: Any) ->
         args = (args[0].view_as(args[0]), *args[1:])
     elif wrapping.is_multi_head:
         kwargs = {**kwargs, "query": kwargs["query"].view_as(kwargs["query"])}
-    if wrapping.watches:
-        with Interceptor(site):
+    has_attended = False
+    if wrapping.watches or wrapping.widths is not None:
+        interceptor = Interceptor(site)
+        with interceptor:
             result = forward(*module, *args, **kwargs)
+        has_attended = interceptor.shadow is not None and interceptor.shadow.has_attended
     else:
         result = forward(*module, *args, **kwargs)
-    if wrapping.only_writes_out:
+    if wrapping.only_writes_out and not has_attended:
         site.miss(_WRITTEN_OUT.format(wrapping.writes_out))
     if wrapping.is_root:
         site.caller.expect_attention()
@@ -268,10 +275,15 @@ def _run_eagerly(
             wrapping.outline = outline_of(module[0])
         elif wrapping.outline.differs_from(module[0]):
             wrapping.cover_again(module[0])
-    calls = this_thread.calls
-    result = run_at(site if wrapping.watches else None, forward, (*module, *args), kwargs)
-    if this_thread.calls != calls:
+    calls, watches, short = this_thread.calls, wrapping.watches, None
+    if wrapping.widths is not None and not watches:
+        short = site.why_not_watch((*args, *kwargs.values()), wrapping.widths)
+        watches = short is None
+    result = run_at(site if watches else None, forward, (*module, *args), kwargs)
+    if this_thread.calls != calls or (short and not wrapping.writes_out):
         site.caller.notices.met_attention = True
+    elif short:
+        site.note_short(short)
     elif wrapping.writes_out:
         site.miss(_WRITTEN_OUT.format(wrapping.writes_out))
     is_idle = wrapping.is_root and not site.caller.notices.met_attention

@@ -22,6 +22,7 @@ class _FoundError(Exception):
 class _Catcher(Site):
     wanted: int
     passed: int = 0
+    takes_written_out = False
 
     def passes(self, query: Any, key: Any, value: Any) -> bool:
         return False

@@ -105,6 +105,7 @@ class _PeerSite(Site):
     """Sends a module's attention to another library."""
 
     attention: Any = None
+    takes_written_out = False
 
     def passes(self, query: Any, key: Any, value: Any) -> bool:
         return False

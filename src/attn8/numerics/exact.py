@@ -17,6 +17,9 @@ _HONOURED = frozenset(
     | {"cos", "sin", "interleaved", "query_offsets", "key_offsets", "tolerance"}
 )
 
+# Under its usual names, attn8 would take its own scores for a model's written-out attention.
+unwatched_matmul = torch.ops.aten.matmul.default
+
 
 def exact(problem: Problem, *, may_read_values: bool = False) -> Result:
     """Differentiable and traceable, unless it may read values to get NaN right on the CPU."""
@@ -103,7 +106,9 @@ def written_out(
     def attend(rows: slice, keys: slice) -> tuple[torch.Tensor, torch.Tensor]:
         count, span = rows.stop - rows.start, keys.stop - keys.start
         grouped = (batch, key.shape[1], problem.group * count)
-        scores = scaled_query[:, :, rows].reshape(*grouped, width) @ key[:, :, keys].mT
+        scores = unwatched_matmul(
+            scaled_query[:, :, rows].reshape(*grouped, width), key[:, :, keys].mT
+        )
         mask = mask_of(problem, rows, keys)
         weights, lse = _softmax(problem, scores.view(batch, heads, count, span), mask)
         if problem.dropout_p > 0:

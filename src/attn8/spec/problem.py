@@ -196,6 +196,6 @@ def saturated(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return x.where(x.isinf(), x.clamp(-top, top))
 
 
-def compact(x: torch.Tensor) -> torch.Tensor:
-    """Undoes an expansion, so that a copy is no larger than the memory behind x."""
-    return x[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in x.stride())]
+def compact(x: torch.Tensor, axes: int | None = None) -> torch.Tensor:
+    """Undoes an expansion of all axes, or of the first few, so that a copy is no larger."""
+    return x[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in x.stride()[:axes])]

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from transformers.utils import output_capturing
 
-from attn8.intercept.deferred import Deferred
+from attn8.intercept.deferred import OnDemand
+from attn8.intercept.mode import run_at
 from attn8.intercept.site import Site
 from attn8.numerics.exact import exact
 from attn8.numerics.metrics import relative_error
@@ -48,7 +49,7 @@ def run_eager(site: Site, host: Host, module: Any, args: Any, kwargs: dict[str, 
     elif (out := site.attend(**_as_sdpa(module, given, _reads_sinks(host)))) is not None:
         weights = _weights(lambda: host(module, *args, **kwargs)[1], module, out, given["key"])
         return out.transpose(1, 2).contiguous(), weights
-    return host(module, *args, **kwargs)
+    return run_at(None, host, (module, *args), kwargs)
 
 
 def _bind(host: Host, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -196,4 +197,4 @@ def _weights(
     """For a hook or a caller that reads them without having said so."""
     if torch.compiler.is_compiling():
         return compute() if has_forward_hooks(module) else None
-    return Deferred(compute, (*out.shape[:3], key.shape[2]), out)
+    return OnDemand.of(compute, (*out.shape[:3], key.shape[2]), out)

@@ -1,0 +1,1 @@
+"""Attention that a model writes out as two matrix products and a softmax."""

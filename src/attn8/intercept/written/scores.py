@@ -1,0 +1,229 @@
+"""The tensor that stands for scores or weights until their values are needed.
+
+It keeps each operation with copies of its operands, so it can always give what the model's code
+would have computed, whatever has been written to since.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from attn8.dispatch.decide import DROPOUT, GRADIENTS
+from attn8.intercept.deferred import Deferred
+from attn8.intercept.site import Site
+from attn8.intercept.written.ending import end
+from attn8.intercept.written.formula import DTYPES, Formula, Shape, follow, is_dropout_on, snapshot
+from attn8.intercept.written.products import product_of
+from attn8.intercept.written.run import run
+from attn8.intercept.written.vocabulary import ALIASING, METADATA, PRODUCTS, Call, bind, meaning
+from attn8.torch_private import functions_disabled, is_traced, subclasses_disabled
+
+NOT_FOLLOWED = "its written-out attention uses {}, in a way that attn8 does not follow"
+_OWN = object()  # Stands for the result of the step before.
+
+
+class Origin(Protocol):
+    """One product of queries and keys."""
+
+    reason: str  # Why it did not reach a kernel, should that be so.
+
+    @property
+    def site(self) -> Site | None:
+        """None once attn8 has stopped watching."""
+
+
+class Step(NamedTuple):
+    function: Callable[..., Tensor]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    autocast: tuple[str, torch.dtype, bool]
+    is_inference: bool
+
+    @classmethod
+    def now(cls, function: Any, args: Any, kwargs: dict[str, Any], device: str) -> "Step":
+        autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        return cls(function, args, kwargs, autocast, torch.is_inference_mode_enabled())
+
+    def __call__(self, before: Tensor | None) -> Tensor:
+        args, kwargs = mapped(lambda x: before if x is _OWN else x, self.args, self.kwargs)
+        with torch.inference_mode(self.is_inference), torch.no_grad():  # noqa: SIM117
+            with torch.autocast(*self.autocast), functions_disabled():
+                return self.function(*args, **kwargs)
+
+
+def _replay(steps: tuple[Step, ...], before: Any = None) -> Tensor:
+    return functools.reduce(lambda x, step: step(x), steps, before)  # type: ignore[no-any-return]
+
+
+class Family:
+    """Tensors that may share memory. They become real together, so that a write reaches all."""
+
+    def __init__(self, steps: tuple[Step, ...]) -> None:
+        self._steps = steps
+        self._members: list[weakref.ref[Scores]] = []
+
+    def take(self, member: "Scores") -> None:
+        member.family = self
+        self._members.append(weakref.ref(member))
+
+    def living(self) -> list["Scores"]:
+        return [member for reference in self._members if (member := reference()) is not None]
+
+    def make_real(self) -> None:
+        made = {id(self._steps[-1]): _replay(self._steps)}
+        members = self.living()
+        for member in members:
+            x = made[id(self._steps[-1])]
+            for step in member.steps[len(self._steps) :]:
+                if id(step) not in made:
+                    made[id(step)] = step(x)
+                x = made[id(step)]
+            member.real_tensor, member.formula = x, None
+        for member in members:
+            member.steps = ()
+        self._steps = ()
+
+
+class Scores(Deferred):
+    origin: Origin
+    formula: Formula | None
+    steps: tuple[Step, ...]
+    family: Family
+
+    @classmethod
+    def of(
+        cls, origin: Origin, formula: Formula | None, steps: tuple[Step, ...], shape: Shape,
+        like: Tensor, family: Family | None = None,
+    ) -> "Scores":  # fmt: skip
+        self: Scores = cls(shape, like)
+        self.origin, self.formula, self.steps = origin, formula, steps
+        (family or Family(steps)).take(self)
+        return self
+
+    def make_real(self) -> None:
+        self.family.make_real()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if meaning(func)[0] != METADATA:
+            pending = [x for x in tensors_in(args, kwargs) if is_pending(x)]
+            if len(pending) == 1 and (out := pending[0]._defer(func, args, kwargs)) is not None:
+                return out
+            for each in pending if len(pending) > 1 else ():
+                each.origin.reason = NOT_FOLLOWED.format(_name_of(func))
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _defer(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        site, call = self.origin.site, bind(function, args, kwargs)
+        others = [x for x in tensors_in(args, kwargs) if x is not self]
+        if torch.is_grad_enabled() and any(x.requires_grad for x in others):
+            self.origin.reason = GRADIENTS
+            return None
+        out = None
+        if site and call and all(map(is_plain, others)) and not is_traced():
+            if call.name in PRODUCTS:
+                out = self._attend(site, call, probe(function, args, kwargs))
+            else:
+                out = self._follow(call, function, args, kwargs)
+        if out is None:
+            drops = call is not None and call.name == "dropout" and is_dropout_on(call)
+            self.origin.reason = DROPOUT if drops else NOT_FOLLOWED.format(_name_of(function))
+        return out
+
+    def _attend(self, site: Site, call: Call, like: Tensor | None) -> Tensor | None:
+        product = None if call.name == "baddbmm" else product_of(call)
+        if product is None or like is None or self.formula is None:
+            return None
+        with subclasses_disabled():
+            ending = end(self.formula, product, self)
+        out = None if ending is None else run(site, ending.attention)
+        return None if ending is None or out is None else ending.shaped(out, like.dtype)
+
+    def _follow(self, call: Call, function: Any, args: Any, kwargs: Any) -> Tensor | None:
+        reshapes = call.name in ("reshape", "mean")
+        like = _reshaped(function, args, kwargs) if reshapes else probe(function, args, kwargs)
+        if like is None or like.dtype not in DTYPES or not (reshapes or like.device == self.device):
+            return None
+        if (reshapes and like.dtype != self.dtype) or (call.in_place and self.family.living()[1:]):
+            return None
+        # A cast reads only the dtype of another tensor.
+        keep = _emptied if call.name == "cast" else snapshot
+        args, kwargs = mapped(lambda x: x if x is self else keep(x), args, kwargs)
+        formula, shape = None, tuple(like.shape)
+        if self.formula is not None and call.name != "mean":
+            formula = follow(self.formula, bind(function, args, kwargs) or call, self, shape)
+        if formula is None and not reshapes:
+            return None
+        if formula is None:
+            self.origin.reason = NOT_FOLLOWED.format(_name_of(function))
+        if formula is None and call.name == "reshape" and self.formula is not None:
+            return None
+        args, kwargs = mapped(lambda x: _OWN if x is self else x, args, kwargs)
+        steps = (*self.steps, Step.now(function, args, kwargs, self.device.type))
+        if call.in_place:
+            self.formula, self.steps = formula, steps
+            Family(steps).take(self)
+            return self
+        shape = shape if formula is None else formula.seen_shape
+        family = self.family if call.name in ALIASING else None
+        return self.of(self.origin, formula, steps, shape, self if reshapes else like, family)
+
+
+def is_pending(x: Any) -> bool:
+    return type(x) is Scores and x.real_tensor is None
+
+
+def is_plain(x: Tensor) -> bool:
+    return type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided and not x.is_nested
+
+
+def mapped(change: Callable[[Any], Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Reaches into a list of operands, as einsum takes one."""
+
+    def reach(x: Any) -> Any:
+        return [*map(change, x)] if type(x) in (list, tuple) else change(x)
+
+    return tuple(map(reach, args)), {name: reach(x) for name, x in kwargs.items()}
+
+
+def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    given = (*args, *kwargs.values())
+    items = [y for x in given for y in (x if isinstance(x, list | tuple) else (x,))]
+    return [x for x in items if isinstance(x, Tensor)]
+
+
+def probe(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The result for empty tensors has the true one's dtype, autocast and promotion included."""
+    return _tried(function, *mapped(_emptied, args, kwargs))
+
+
+def _emptied(x: Any) -> Any:
+    if not isinstance(x, Tensor) or x.ndim == 0:
+        return x
+    return torch.empty((0,) * x.ndim, dtype=x.dtype, device=x.device)
+
+
+def _reshaped(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    def hollow(x: Any) -> Any:
+        return torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Tensor) else x
+
+    return _tried(function, *mapped(hollow, args, kwargs))
+
+
+def _tried(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    try:
+        with functions_disabled():
+            result = function(*args, **kwargs)
+    except Exception:  # The real call raises it again, with the true shapes.
+        return None
+    return result if isinstance(result, Tensor) else None
+
+
+def _name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "a function")
+    return str(function.__self__.__name__ if name == "__get__" else name)
