@@ -1,5 +1,6 @@
 """attn8.apply, attn8.remove and attn8.stats."""
 
+import functools
 import os
 import sys
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from torch import nn
 
 from attn8.dispatch.caller import Caller, Notices, Stats, total
 from attn8.hosts.cover import cover, named_modules, suited_linear_layers, uncover
+from attn8.hosts.estimators import Standing, cancel, networks, order, standing_of
 from attn8.intercept.site import Site
 from attn8.intercept.wrap import site_of
 from attn8.linear.decide import PRECISIONS
@@ -33,7 +35,8 @@ def apply(
 ) -> Model:
     """Runs the attention of a model, or of a diffusers pipeline's denoisers, through attn8.
 
-    Works in place, replaces any earlier ``apply``, and returns the model.
+    Works in place, replaces any earlier ``apply``, and returns the model. An estimator of TabPFN
+    or TabICL may be applied before or after its fit.
 
     Args:
         plan: A precision for each layer, from ``calibrate``, or the path of a saved one.
@@ -46,8 +49,6 @@ def apply(
     tolerance = checked_tolerance(tolerance, precision)
     check_flag("linear", linear)
     check_flag("strict", strict)
-    modules = dict(named_modules(model))
-    precisions, tolerances = {}, {}
     if plan is not None:
         if precision != "auto":
             raise ValueError(
@@ -55,10 +56,28 @@ def apply(
             )
         if tolerance is not None:
             raise ValueError("a plan sets each layer's tolerance; pass tolerance to calibrate")
-        plan = (plan if isinstance(plan, Plan) else Plan.load(plan))._fitted(modules)
+        plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    options = precision, backend, plan, patterns, tolerance, linear, strict
+    if networks(model) is None:
+        cover_with(*options, model)
+    else:
+        order(model, Standing(functools.partial(cover_with, *options)))
+    return model
+
+
+def cover_with(
+    precision: str, backend: str | None, plan: Plan | None, skip: list[str],
+    tolerance: float | None, linear: bool, strict: bool, model: Any,
+) -> None:  # fmt: skip
+    """A pickled estimator names this function, and holds its arguments in this order."""
+    modules = dict(named_modules(model))
+    precisions, tolerances = {}, {}
+    if plan is not None:
+        plan = plan._fitted(modules)
         precisions, tolerances = plan.precisions, plan.tolerances
         _check_linear_layers(plan, modules, suited_linear_layers(model))
-    skipped = _skipped(modules, [skip] if isinstance(skip, str) else list(skip))
+    skipped = _skipped(modules, skip)
 
     notices = Notices(type(model).__name__, strict)
 
@@ -74,7 +93,6 @@ def apply(
         )
 
     cover(model, site_for)
-    return model
 
 
 def remove(model: Model) -> Model:
@@ -84,13 +102,15 @@ def remove(model: Model) -> Model:
         uncover(model)
         if named := sys.modules.get("attn8.hosts.transformers.named"):
             named.follow_names(model)
+    if standing_of(model):
+        cancel(model)
     return model
 
 
 def stats(model: Any) -> Stats:
     """Counts the attention calls of an applied model, or of a part of one, over all threads."""
     sites = [site_of(module) for _, module in named_modules(model)]
-    if not any(sites):
+    if not (any(sites) or standing_of(model)):
         raise ValueError(f"attn8 is not applied to this {type(model).__name__}; call attn8.apply")
     return total(site.caller for site in sites if site is not None)
 

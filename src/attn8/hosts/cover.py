@@ -10,6 +10,8 @@ from typing import Any
 from torch import nn
 
 from attn8.dispatch.caller import Caller
+from attn8.hosts import tabpfn
+from attn8.hosts.estimators import networks
 from attn8.intercept.site import Site
 from attn8.intercept.source import Reading, is_torchs_own, read
 from attn8.intercept.wrap import Wrapping, mark, outline_of, site_of, unmark
@@ -29,6 +31,7 @@ _covering = threading.Lock()
 def cover(model: Any, site_for: SiteFor) -> None:
     """Replaces any earlier cover. A module whose name gives no site is left alone."""
     uncover(model)
+    tabpfn.register()
     for prefix, root in denoisers(model).items():
         _cover_tree(root, prefix, site_for)
 
@@ -161,14 +164,19 @@ def _tree(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
 
 
 def denoisers(model: Any) -> dict[str, nn.Module]:
-    """A pipeline's denoisers by name, or the model itself."""
+    """A pipeline's denoisers or an estimator's networks by name, or the model itself."""
     if isinstance(model, nn.Module):
         return {"": model}
+    if (held := networks(model)) is not None:
+        return held
     components = getattr(model, "components", None)
     if not isinstance(components, dict):
         if isinstance(inner := getattr(model, "model", None), nn.Module):
             return {"": inner}  # A transformers pipeline.
-        raise TypeError(f"expected a torch.nn.Module or a pipeline, not {type(model).__name__}")
+        raise TypeError(
+            "expected a torch.nn.Module or a pipeline, or an estimator of TabPFN or TabICL, "
+            f"not {type(model).__name__}"
+        )
     modules = {name: part for name, part in components.items() if isinstance(part, nn.Module)}
     found = {
         name: part for name, part in modules.items() if any(word in name for word in _DENOISERS)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from attn8.hosts.cover import named_modules, uncover
+from attn8.hosts.estimators import cancel, order, standing_of
 from attn8.intercept.wrap import lift
 
 
@@ -26,6 +27,7 @@ class Wardrobe:
         for cover in self._covers.values():
             _put_on(cover)
             uncover(self._model)  # This also frees its packed weights.
+            self._lift()
         _put_on(self._own)
 
     @contextmanager
@@ -41,7 +43,11 @@ class Wardrobe:
             self._covers[name] = self._lift()
 
     def _lift(self) -> list[Callable[[], None]]:
-        return [put_back for _, x in list(named_modules(self._model)) if (put_back := lift(x))]
+        cover = [put_back for _, x in list(named_modules(self._model)) if (put_back := lift(x))]
+        if standing := standing_of(self._model):  # By then it may have loaded other networks.
+            cancel(self._model)
+            return [lambda: order(self._model, standing)]
+        return cover
 
 
 def _put_on(cover: list[Callable[[], None]]) -> None:

@@ -93,7 +93,7 @@ def _run_sdpa(site: Site, args: Any, kwargs: dict[str, Any]) -> Any:
         site.decline("it takes no nested tensor or tensor subclass", ((), (), ()))
     elif (out := site.attend(*args, **kwargs)) is not None:
         return out
-    return _hand_back(builtin_sdpa, args, kwargs)
+    return hand_back(builtin_sdpa, args, kwargs)
 
 
 def _run_multi_head(site: Site, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -104,12 +104,13 @@ def _run_multi_head(site: Site, args: Any, kwargs: dict[str, Any]) -> Any:
         shapes = tuple(_split_heads(x.shape, args[_HEADS]) for x in args[:3])
         if short := site.why_not_follow(shapes[0], shapes[1][2], args[0].is_cpu):
             site.note_short(short, shapes)
-            return _hand_back(_multi_head, args, kwargs)
+            return hand_back(_multi_head, args, kwargs)
     # torch takes a mode off the stack while it handles a call, which hides the attention inside.
     return run_at(site, multi_head_body, args, kwargs)
 
 
-def _hand_back(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def hand_back(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs a host's own attention, which no interceptor then catches."""
     if torch.compiler.is_compiling() or not mode_count():
         return function(*args, **kwargs)
     try:
@@ -117,6 +118,15 @@ def _hand_back(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
         return function(*args, **kwargs)
     finally:
         _handing.back = False
+
+
+def module_site() -> Site | None:
+    """That of the applied module which is running eagerly, if attention is watched for there."""
+    if torch.compiler.is_compiling() or _handing.back or not mode_count():
+        return None
+    mode = mode_at(mode_count() - 1)
+    site = mode.site if type(mode) is Interceptor else None
+    return site if type(site) is Site and site.caller.name is not None else None
 
 
 def _has_its_own_attention(x: Any) -> bool:
