@@ -5,7 +5,7 @@ NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 INSTALL = $(BIN)/pip install --constraint constraints.txt
 
 .PHONY: demo test lint format sanitize package-check isa-proof gpu-proof gpu-check lpips-check \
-	architectures clean
+	comfyui-check architectures clean
 
 demo: $(VENV)/eval.installed
 	$(BIN)/attn8 demo $(ARGS)
@@ -54,6 +54,13 @@ isa-proof: $(VENV)/dev.installed
 OUT ?= gpu-check
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py "$(OUT)" $(ARGS)
+
+# The node inside a real server. COMFYUI is a checkout, and COMFYUI_PYTHON has its requirements.
+COMFYUI_PYTHON ?= $(PYTHON)
+comfyui-check: $(VENV)/dev.installed
+	$(if $(wildcard $(COMFYUI)/main.py),,$(error Pass COMFYUI=PATH, a checkout of ComfyUI))
+	COMFYUI="$(COMFYUI)" COMFYUI_PYTHON="$(COMFYUI_PYTHON)" \
+		$(BIN)/pytest tests/comfyui/check_server.py $(ARGS)
 
 lpips-check: $(VENV)/dev.installed
 	scripts/$@.sh $(abspath $(BIN))

@@ -6,11 +6,11 @@ from typing import Any
 
 from attn8.backends.protocol import Packed, packed_result
 from attn8.dispatch.attention import attention, shaped
-from attn8.dispatch.decide import decide, training_reason
+from attn8.dispatch.decide import Decision, decide, training_reason
 from attn8.dispatch.record import Call, call_of, note
 from attn8.spec.checks import check_method
 from attn8.spec.describe import Input, Shape, describe
-from attn8.spec.problem import compact
+from attn8.spec.problem import Problem, compact
 
 _SIGNATURE = inspect.signature(attention)
 
@@ -43,7 +43,10 @@ def prepare(query: Input, key: Input, value: Input, *args: Any, **kwargs: Any) -
     if reason := training_reason(problem):
         raise ValueError(f"prepare is for inference, but {reason}; call attn8.attention instead")
 
-    decision = decide(problem, backend)
+    return prepared(decide(problem, backend), problem, leading, None)
+
+
+def prepared(decision: Decision, problem: Problem, leading: Shape, module: str | None) -> Prepared:
     packed = None
     if decision.backend is not None and not problem.empty and problem.tolerance is None:
         copies: dict[str, Any] = {
@@ -52,4 +55,4 @@ def prepare(query: Input, key: Input, value: Input, *args: Any, **kwargs: Any) -
         }
         packed = decision.pack(replace(problem, **copies))
     packed = packed or packed_result(decision.run(problem))
-    return Prepared(packed, call_of(decision, problem, None), leading, problem.return_lse)
+    return Prepared(packed, call_of(decision, problem, module), leading, problem.return_lse)

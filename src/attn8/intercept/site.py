@@ -27,6 +27,7 @@ from attn8.dispatch.decide import (
     training_reason,
     why_short,
 )
+from attn8.dispatch.prepare import Prepared, prepared
 from attn8.dispatch.record import BY_CHOICE, note_decision, note_exact, record_exact, recorders
 from attn8.intercept.written.gate import why_short_inputs, why_short_to_follow
 from attn8.linear.multiply import multiply
@@ -117,6 +118,22 @@ class Site:
             return None
         result = self.run(problem)
         return None if result is None else shaped(result, leading, False)
+
+    def prepare(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Prepared | None:
+        """The first half of `attend`, for eager code. The result refers to none of the tensors."""
+        options |= {"precision": self.precision, "tolerance": self.tolerance}
+        try:
+            problem, leading = describe(query, key, value, **options)
+        except (TypeError, ValueError) as error:
+            self.decline(f"it does not take this call ({error})", (query, key, value))
+            return None
+        decision = self._decide(problem)
+        if decision.backend is None:
+            note_decision(decision, problem, self.caller)
+            return None
+        packed = prepared(decision, problem, leading, self.caller.name)
+        self.caller.count(None if decision.backend else decision.reason)
+        return packed
 
     def run(self, problem: Problem) -> tuple[torch.Tensor, torch.Tensor] | None:
         if op.is_needed(problem):
