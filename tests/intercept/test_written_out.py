@@ -1,4 +1,4 @@
-"""Attention that a model writes out reaches the kernel, and is right whatever else the code does."""
+"""Attention that is written out reaches the kernel, and is right whatever else the code does."""
 
 import copy
 import math

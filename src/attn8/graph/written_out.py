@@ -1,4 +1,4 @@
-"""Shows a graph's products, and whatever reads them, to the code that follows written-out attention."""
+"""Shows the products of a graph, and what reads them, to the follower of written-out attention."""
 
 from typing import Any
 

@@ -33,7 +33,7 @@ _WITHOUT_A_NODE = Caller(None, Notices("this ComfyUI model"))
 
 
 class _Call(NamedTuple):
-    operands: tuple[torch.Tensor, ...]
+    operands: tuple[torch.Tensor, torch.Tensor, torch.Tensor]
     options: dict[str, Any]
     keeps_heads: bool
 
