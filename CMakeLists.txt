@@ -1,20 +1,25 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.26)
+
+# Microsoft's own compiler has no vector types, so on Windows the default is clang-cl.
+if(CMAKE_HOST_WIN32 AND NOT CMAKE_GENERATOR_TOOLSET)
+  if(CMAKE_GENERATOR MATCHES "Visual Studio")
+    set(CMAKE_GENERATOR_TOOLSET ClangCL)
+  elseif(NOT CMAKE_CXX_COMPILER AND NOT DEFINED ENV{CXX})
+    set(CMAKE_CXX_COMPILER clang-cl)
+  endif()
+endif()
 project(attn8 LANGUAGES CXX)
 
 option(ATTN8_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
-if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR WIN32)
-  message(FATAL_ERROR "attn8 builds with GCC or Clang, on Linux or macOS")
-endif()
-
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
 include(csrc/sources.cmake)
-nanobind_add_module(_native NOMINSIZE NOSTRIP NB_DOMAIN attn8 NB_SUPPRESS_WARNINGS
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP NB_DOMAIN attn8 NB_SUPPRESS_WARNINGS
   csrc/bindings/attention.cpp csrc/bindings/linear.cpp csrc/bindings/module.cpp
   csrc/bindings/pages.cpp)
 attn8_add_sources(_native)

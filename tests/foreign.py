@@ -1,4 +1,4 @@
-"""Runs problems on kernels that this CPU lacks, through tests/native's runner."""
+"""Runs problems on kernels that this CPU or system lacks, through tests/native's runner."""
 
 import os
 import struct
@@ -7,22 +7,37 @@ from pathlib import Path
 
 import torch
 
-from attn8.backends.cpu import _native, backend
+from attn8.backends.cpu import _native, backend, machine
 from attn8.spec.recipe import FINEST, PADDING_BIAS, RECIPES
 
-BUILDS = os.environ.get("ATTN8_TEST_FOREIGN")  # Where scripts/isa-proof.sh built the runners.
-ARM_CPUS = {"neon_dotprod": "neoverse-n1", "neon_i8mm": "max"}
-FOREIGN_ISAS = ("avx_vnni", "avx512_vnni", "amx", *ARM_CPUS)
+BUILDS = os.environ.get("ATTN8_TEST_FOREIGN")  # Where the proofs' scripts built the runners.
+ON_WINE = bool(os.environ.get("ATTN8_TEST_WINE"))
+ARM_CPUS = ("neoverse-n1", "max")  # Each set runs on the first that has it.
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 7, torch.bool: 8}
 SCORE_FORMATS = {"int8": 0, "int16": 1, "fp8": 1}
 VALUE_FORMATS = {"int8": 0, "int16": 1, "fp8": 2}
 
 
-def runner(isa=None, cpu=None):
-    cpu = cpu or ARM_CPUS.get(isa)
-    if cpu:
-        return ["qemu-aarch64", "-cpu", cpu, Path(BUILDS, "aarch64", "runner")]
-    return [Path(BUILDS, "modelled", "runner")]
+def on_arm(cpu):
+    return ["qemu-aarch64", "-cpu", cpu, Path(BUILDS, "aarch64", "runner")]
+
+
+def runner(isa=None):
+    if ON_WINE:
+        return ["wine", Path(BUILDS, "windows", "runner.exe")]
+    return ARM_RUNNERS.get(isa) or [Path(BUILDS, "modelled", "runner")]
+
+
+def listed(command):
+    return subprocess.check_output([*command, "list"], text=True).split()
+
+
+ARM_RUNNERS, FOREIGN_ISAS = {}, []
+if ON_WINE:
+    FOREIGN_ISAS = listed(runner())[1:]
+elif BUILDS:
+    ARM_RUNNERS = {isa: on_arm(cpu) for cpu in ARM_CPUS[::-1] for isa in listed(on_arm(cpu))[1:]}
+    FOREIGN_ISAS = [x for x in listed(runner()) if x not in machine.runnable()] + [*ARM_RUNNERS]
 
 
 def encoded(x):

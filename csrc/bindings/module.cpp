@@ -1,10 +1,10 @@
 #include "bindings/module.h"
 
-#include <dlfcn.h>
 #include <nanobind/stl/pair.h>
 
 #include <stdexcept>
 
+#include "bindings/symbols.h"
 #include "isa/registry.h"
 
 namespace attn8 {
@@ -13,16 +13,25 @@ namespace {
 ParallelFor torch_parallel_for = nullptr;
 
 bool use_threads_of(const std::string& library) {
-  void* const handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  void* const symbol = handle ? dlsym(handle, "torch_parallel_for") : nullptr;
+  void* const symbol = loaded_symbol(library, "torch_parallel_for");
   if (symbol) torch_parallel_for = reinterpret_cast<ParallelFor>(symbol);
   return symbol != nullptr;
 }
 
 std::vector<std::pair<std::string, bool>> list_instruction_sets() {
   std::vector<std::pair<std::string, bool>> sets;
-  for (const InstructionSet& set : instruction_sets()) sets.emplace_back(set.name, set.runnable);
+  for (const InstructionSet& set : instruction_sets()) {
+    if (set.kernel) sets.emplace_back(set.name, set.cpu_has_it);
+  }
   return sets;
+}
+
+std::vector<std::string> list_left_out() {
+  std::vector<std::string> names;
+  for (const InstructionSet& set : instruction_sets()) {
+    if (!set.kernel && set.cpu_has_it) names.push_back(set.name);
+  }
+  return names;
 }
 
 void translate_allocation_failure(const std::exception_ptr& failure, void*) {
@@ -60,6 +69,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate_allocation_failure);
   module.attr("MAX_HEAD_SIZE") = kMaxWidth;
   module.def("instruction_sets", list_instruction_sets);
+  module.def("left_out", list_left_out);
   module.def("use_threads_of", use_threads_of, "library"_a);
   bind_attention(module);
   bind_linear(module);

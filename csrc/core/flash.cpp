@@ -3,6 +3,7 @@
 #include <bit>
 #include <cfloat>
 #include <cmath>
+#include <numbers>
 #include <vector>
 
 #include "core/float_mode.h"
@@ -110,7 +111,7 @@ double StripAttention::log_sum_of_keys(int row, float mass) const {
   if (mass == 0) return -INFINITY;
   if (!std::isfinite(mass)) return NAN;
   // The soft cap has already put back what centring the keys took out.
-  const double centring = problem_.softcap != 0 ? 0 : query_term(row) * M_LN2;
+  const double centring = problem_.softcap != 0 ? 0 : query_term(row) * std::numbers::ln2;
   return rows_.level[row] + centring + std::log(mass / head_.value_kernel().top_weight);
 }
 

@@ -63,19 +63,23 @@ void pack_together(const Problem& problem, std::span<const HeadId> ids, std::spa
 
 void attend_together(const Problem& problem, std::span<const Head> heads, const Outputs& outputs,
                      Team& team) {
-  int64_t strips = 0;
-  for (const Head& head : heads) strips += strips_of(head);
-  int64_t per_job = problem.schedule.strips_per_job;
-  if (per_job == 0) {
-    per_job =
-        std::clamp<int64_t>(strips / (4 * kJobsPerThread * team.size()), 1, kUsualStripsPerJob);
-  }
+  int64_t left = 0;
+  for (const Head& head : heads) left += strips_of(head);
+  // A job reads all of its head's keys, so jobs start large. They shrink so that threads end
+  // together. Last strips go first: under causality they are the longest.
+  std::vector<std::vector<Range>> strips(heads.size());
   std::vector<int64_t> jobs;
-  for (const Head& head : heads) jobs.push_back(ceil_div(strips_of(head), per_job));
+  for (size_t h = 0; h < heads.size(); ++h) {
+    for (int64_t end = strips_of(heads[h]), size; end > 0; end -= size, left -= size) {
+      const int64_t usual = std::clamp<int64_t>(left / (4 * team.size()), 1, kUsualStripsPerJob);
+      const int chosen = problem.schedule.strips_per_job;
+      size = std::min(end, chosen ? chosen : usual);
+      strips[h].push_back({end - size, end});
+    }
+    jobs.push_back(strips[h].size());
+  }
   run_all(team, jobs, [&](int64_t h, int64_t job, Scratch& scratch) {
-    // Last strips first: under causality they are the longest, and the short ones fill the gaps.
-    const int64_t end = strips_of(heads[h]) - job * per_job;
-    attend(heads[h], {std::max<int64_t>(0, end - per_job), end}, outputs, scratch);
+    attend(heads[h], strips[h][job], outputs, scratch);
   });
 }
 

@@ -70,6 +70,6 @@ struct AmxInt8 : VnniInt8 {
 
 }  // namespace
 
-extern constinit const Kernel kAmxKernel = assemble<AmxInt8, VnniInt16>();
+extern constinit const Kernel kernel_amx = assemble<AmxInt8, VnniInt16>();
 
 }  // namespace attn8

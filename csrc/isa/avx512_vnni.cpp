@@ -2,6 +2,6 @@
 
 namespace attn8 {
 
-extern constinit const Kernel kAvx512VnniKernel = assemble<VnniInt8, VnniInt16>();
+extern constinit const Kernel kernel_avx512_vnni = assemble<VnniInt8, VnniInt16>();
 
 }  // namespace attn8

@@ -27,6 +27,6 @@ struct AvxVnniInt16 : Int16 {
 
 }  // namespace
 
-extern constinit const Kernel kAvxVnniKernel = assemble<AvxVnniInt8, AvxVnniInt16>();
+extern constinit const Kernel kernel_avx_vnni = assemble<AvxVnniInt8, AvxVnniInt16>();
 
 }  // namespace attn8

@@ -17,6 +17,6 @@ struct DotprodInt8 : Int8 {
 
 }  // namespace
 
-extern constinit const Kernel kNeonDotprodKernel = assemble<DotprodInt8, NeonInt16>();
+extern constinit const Kernel kernel_neon_dotprod = assemble<DotprodInt8, NeonInt16>();
 
 }  // namespace attn8

@@ -16,6 +16,6 @@ struct I8mmInt8 : Int8 {
 
 }  // namespace
 
-extern constinit const Kernel kNeonI8mmKernel = assemble<I8mmInt8, NeonInt16>();
+extern constinit const Kernel kernel_neon_i8mm = assemble<I8mmInt8, NeonInt16>();
 
 }  // namespace attn8

@@ -1,33 +1,38 @@
 #include "isa/registry.h"
 
+#include <algorithm>
 #include <stdexcept>
+#include <string_view>
+#include <vector>
 
 #include "isa/features.h"
+#include "isa/listed.h"
 
 namespace attn8 {
+namespace {
 
-extern const Kernel kScalarKernel, kAvx2Kernel, kAvxVnniKernel, kAvx512VnniKernel, kAmxKernel,
-    kNeonDotprodKernel, kNeonI8mmKernel;
+bool has_all(std::string_view features) {
+  for (size_t begin = 0, end; begin < features.size(); begin = end + 1) {
+    end = std::min(features.find(' ', begin), features.size());
+    if (!has_feature(features.substr(begin, end - begin))) return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 std::span<const InstructionSet> instruction_sets() {
-  static const InstructionSet sets[] = {
-      {"scalar", &kScalarKernel, runs_scalar()},
-#if defined(__x86_64__)
-      {"avx2", &kAvx2Kernel, runs_avx2()},
-      {"avx_vnni", &kAvxVnniKernel, runs_avx_vnni()},
-      {"avx512_vnni", &kAvx512VnniKernel, runs_avx512_vnni()},
-      {"amx", &kAmxKernel, runs_amx()},
-#elif defined(__aarch64__)
-      {"neon_dotprod", &kNeonDotprodKernel, runs_neon_dotprod()},
-      {"neon_i8mm", &kNeonI8mmKernel, runs_neon_i8mm()},
-#endif
-  };
+  static const std::vector<InstructionSet> sets = [] {
+    std::vector<InstructionSet> found;
+    for (const Listed& x : kListed) found.push_back({x.name, x.kernel, has_all(x.features)});
+    return found;
+  }();
   return sets;
 }
 
 const Kernel& find_kernel(const std::string& name) {
   for (const InstructionSet& set : instruction_sets()) {
-    if (set.name == name && set.runnable) return *set.kernel;
+    if (set.name == name && set.runnable()) return *set.kernel;
   }
   throw std::invalid_argument("no kernel named '" + name + "' runs on this CPU");
 }

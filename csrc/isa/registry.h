@@ -1,4 +1,4 @@
-// The one list of instruction sets. It drives dispatch, tests and benchmarks.
+// The instruction sets of isa/sets.cmake, as this build and this CPU have them.
 #pragma once
 
 #include <span>
@@ -10,11 +10,13 @@ namespace attn8 {
 
 struct InstructionSet {
   const char* name;
-  const Kernel* kernel;
-  bool runnable;
+  const Kernel* kernel;  // Null if the toolchain could not build it.
+  bool cpu_has_it;
+
+  bool runnable() const { return kernel && cpu_has_it; }
 };
 
-// Those in this build, slowest first.
+// Those of this architecture, slowest first.
 std::span<const InstructionSet> instruction_sets();
 
 // Throws std::invalid_argument unless the kernel is built and this CPU can run it.

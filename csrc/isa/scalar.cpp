@@ -29,6 +29,6 @@ struct PortableInt16 : Int16 {
 
 }  // namespace
 
-extern constinit const Kernel kScalarKernel = assemble<PortableInt8, PortableInt16>();
+extern constinit const Kernel kernel_scalar = assemble<PortableInt8, PortableInt16>();
 
 }  // namespace attn8

@@ -15,7 +15,7 @@ from attn8.plans.plan import Plan
 from attn8.spec.quantized import Quantized
 from attn8.spec.rope import Rope
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "KVCache",

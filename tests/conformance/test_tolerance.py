@@ -11,7 +11,7 @@ KEPT = (torch.arange(TOKENS) >= 30) & (torch.arange(TOKENS) < 2490)
 CAUSAL = torch.ones(TOKENS, TOKENS, dtype=torch.bool).tril()
 LOWEST = torch.finfo(torch.float32).min
 # Taller strips hold less similar queries, and so skip less.
-DENSER = {"avx512_vnni": 0.1, "amx": 0.2}
+DENSER = {"avx512": 0.1, "avx512_vnni": 0.1, "amx": 0.2}
 
 
 @pytest.fixture

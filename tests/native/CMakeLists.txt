@@ -5,6 +5,7 @@ option(MODELLED "Run x86's vector and tile instructions in software" OFF)
 
 include(../../csrc/sources.cmake)
 add_executable(runner main.cpp products.cpp)
+target_link_options(runner PRIVATE -pthread)
 if(MODELLED)
   target_include_directories(runner PRIVATE model)
   # Unoptimised, since code for vectors that the CPU lacks takes minutes to optimise.

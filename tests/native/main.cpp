@@ -9,6 +9,12 @@
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
+#include <thread>
+
+#if defined(_WIN32)
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 #include "core/direct.h"
 #include "core/linear.h"
@@ -26,6 +32,17 @@ T read() {
   T x;
   if (std::fread(&x, sizeof x, 1, stdin) != 1) std::abort();
   return x;
+}
+
+// Stands in for torch's pool, so that each platform's thread-local storage is put to work.
+Threads two_threads() {
+  const ParallelFor both = [](int64_t begin, int64_t end, int64_t, auto body, void* context) {
+    std::thread other(body, begin + 1, end, context);
+    body(begin, begin + 1, context);
+    other.join();
+    return 0;
+  };
+  return {both, 2};
 }
 
 std::deque<Guarded<char>> memory;
@@ -92,15 +109,15 @@ void attend_from_stdin(const std::string& command, const std::string& name) {
   check(problem, outputs);
   std::vector<double> figures;
   if (command == "pages") {
-    figures = {run_direct(problem, outputs, {})};
+    figures = {run_direct(problem, outputs, two_threads())};
   } else if (command == "within") {
     Tolerance tolerance{read<double>(), std::vector<Recipe>(read<int64_t>()), {}};
     std::ranges::generate(tolerance.recipes, read<Recipe>);
-    const auto outcomes = run_within(problem, outputs, tolerance, {});
+    const auto outcomes = run_within(problem, outputs, tolerance, two_threads());
     for (const HeadOutcome& x : outcomes.value_or(std::vector<HeadOutcome>{}))
       figures.insert(figures.end(), {x.error, x.computed, x.visible, 1.0 * x.recipe});
   } else {
-    run(problem, outputs, {});
+    run(problem, outputs, two_threads());
   }
   for (const Array& array : {outputs.out, outputs.lse})
     std::fwrite(array.data, 1, bytes_of(array), stdout);
@@ -120,9 +137,12 @@ void linear_from_stdin(const std::string& name) {
 }  // namespace attn8
 
 int main(int count, char** arguments) {
+#if defined(_WIN32)
+  for (FILE* stream : {stdin, stdout}) _setmode(_fileno(stream), _O_BINARY);
+#endif
   if (count < 3) {
     for (const auto& set : attn8::instruction_sets()) {
-      if (set.runnable) std::puts(set.name);
+      if (set.runnable()) std::printf("%s\n", set.name);
     }
     return 0;
   }

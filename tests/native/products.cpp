@@ -23,7 +23,8 @@ struct Codes {
 
 Codes codes_of(std::string_view name, bool wide) {
   if (wide) return {2, -8191, 8191, 4095, false};
-  if (name == "avx2") return {1, 0, 32, 31, false};  // The most at which 32 terms fit 16 bits.
+  // The most at which 32 terms fit 16 bits.
+  if (name == "avx2" || name == "avx512") return {1, 0, 32, 31, false};
   if (name == "neon_dotprod") return {1, -127, 127, 127, false};
   return {1, 0, 255, 127, name == "amx"};
 }

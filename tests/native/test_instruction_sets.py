@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from attn8.backends.cpu import _native
-from foreign import ARM_CPUS, BUILDS, FOREIGN_ISAS, runner
+from attn8.backends.cpu import _native, machine
+from foreign import ARM_RUNNERS, BUILDS, listed, on_arm, runner
 
 pytestmark = pytest.mark.skipif(not BUILDS, reason="make isa-proof builds what these need")
 
@@ -18,21 +18,19 @@ pytestmark = pytest.mark.skipif(not BUILDS, reason="make isa-proof builds what t
     [
         ("cortex-a72", ["scalar"]),
         ("neoverse-n1", ["scalar", "neon_dotprod"]),
-        ("max", ["scalar", *ARM_CPUS]),
+        ("max", ["scalar", "neon_dotprod", "neon_i8mm"]),
     ],
 )
 def test_arm_dispatch(cpu, kernels):
-    assert subprocess.check_output([*runner(cpu=cpu), "list"], text=True).split() == kernels
-    assert subprocess.run([*runner(cpu=cpu), "products", "scalar"]).returncode == 0
+    assert listed(on_arm(cpu)) == kernels
+    assert subprocess.run([*on_arm(cpu), "products", "scalar"]).returncode == 0
 
 
 def test_every_x86_kernel_is_modelled():
-    assert subprocess.check_output([*runner(), "list"], text=True).split() == [
-        name for name, _ in _native.instruction_sets()
-    ]
+    assert listed(runner()) == [name for name, _ in _native.instruction_sets()]
 
 
-@pytest.mark.parametrize("isa", ["scalar", "avx2", *FOREIGN_ISAS])
+@pytest.mark.parametrize("isa", [*machine.built(), *ARM_RUNNERS])
 def test_integer_products_are_exact(isa):
     ran = subprocess.run([*runner(isa), "products", isa], capture_output=True, text=True)
     assert (ran.returncode, ran.stdout) == (0, "")
@@ -42,6 +40,8 @@ def test_integer_products_are_exact(isa):
 LOOPS = [
     ("Avx2Int8", r"vpmaddubsw|vpaddw", "icelake-server"),
     ("Avx2Int16", r"vpmaddwd|vpaddd", "icelake-server"),
+    ("Avx512Int8", r"vpmaddubsw|vpaddw", "skylake-avx512"),
+    ("Avx512Int16", r"vpmaddwd|vpaddd", "skylake-avx512"),
     ("AvxVnniInt8", r"\{vex\} vpdpbusd", "alderlake"),
     ("AvxVnniInt16", r"\{vex\} vpdpwssd", "alderlake"),
     ("VnniInt8", r"vpdpbusd", "icelake-server"),

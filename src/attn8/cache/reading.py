@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from attn8.backends.candidates import load_backend
+from attn8.backends.cpu import NO_KERNELS
 from attn8.backends.protocol import KernelError, Tensors
 from attn8.cache import on_gpu
 from attn8.cache.in_place import are_few, reader_for
@@ -82,6 +83,7 @@ class Reading:
             or not (mask is None or (type(mask) is torch.Tensor and not mask.requires_grad))
             or not (scale is None or type(scale) is float)
             or not (query.is_cpu and open_keys.is_cpu)
+            or NO_KERNELS
             or query.requires_grad
             or is_traced()
             or torch.is_autocast_enabled("cpu")

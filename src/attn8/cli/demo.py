@@ -87,7 +87,5 @@ def _print_times(stages: dict[str, dict[str, list[float]]]) -> None:
 
 def _print_kernels(calls: Calls) -> None:
     ran = Counter(call.kernel or f"torch ({call.fallback})" for call in calls)
-    print(
-        "Kernel: "
-        + ", ".join(f"{kernel} in {count} of {len(calls)} calls" for kernel, count in ran.items())
-    )
+    for kernel, count in ran.items():
+        print(f"Kernel: {kernel} in {count} of {len(calls)} calls")

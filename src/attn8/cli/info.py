@@ -17,9 +17,10 @@ def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = 
         **{name: version for name, version in found["packages"].items() if version},
         "python": found["python"],
         "cpu": f"{cpu['name']}, {cpu['threads']} threads",
-        "cpu kernels built": ", ".join(cpu["built"]),
-        "cpu kernels runnable": ", ".join(cpu["runnable"]),
+        "cpu kernels built": ", ".join(cpu["built"]) or "none",
+        "cpu kernels runnable": ", ".join(cpu["runnable"]) or "none",
         "cpu kernel selected": cpu["selected"],
+        **({"missing": cpu["missing"]} if cpu["missing"] else {}),
         "gpus": ", ".join(found["gpus"]) or "none",
     }
     for label, text in rows.items():

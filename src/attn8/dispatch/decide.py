@@ -13,6 +13,7 @@ from math import prod
 import torch
 
 from attn8.backends.candidates import CANDIDATES, load_backend
+from attn8.backends.cpu import NO_KERNELS
 from attn8.backends.protocol import LOST_THE_RACE, TOO_SMALL, Backend, KernelError, Packed, Tensors
 from attn8.backends.tuning import MEASURED_SLOWER
 from attn8.dispatch.tolerance import run_within
@@ -118,6 +119,8 @@ def decide(problem: Problem, requested: str | None, may_train: bool = True) -> D
     """Raises if the backend that was requested cannot run the problem."""
     if problem.precision == "exact":
         return Decision()
+    if NO_KERNELS and requested is None and problem.device.type == "cpu":
+        return Decision(reason=NO_KERNELS, has_failed=True)
     coded = problem.key.descale is not None and problem.value.descale is not None
     plain = not coded and problem.query_offsets is None
     shape = problem.query.data.shape

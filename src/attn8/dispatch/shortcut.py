@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from attn8.backends.cpu import NO_KERNELS
 from attn8.dispatch.decide import TOO_FEW_QUERIES, why_short
 from attn8.dispatch.record import note_exact
 from attn8.numerics.sdpa import nan_may_be_misplaced, sdpa
@@ -32,6 +33,7 @@ def short_call(
     reason = why_short(shape, key_shape[2], precision, None)
     if not (
         reason == TOO_FEW_QUERIES
+        and not (NO_KERNELS and query.is_cpu)
         and 0 not in (*shape, *key_shape)
         and query.dtype != torch.float64
         and (scale is None or (type(scale) is float and 1e-30 < scale < 1e30))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from attn8.backends.cpu import NO_KERNELS
 from attn8.cache.cached_tensor import CachedTensor
 from attn8.dispatch import op
 from attn8.dispatch.attention import shaped
@@ -76,6 +77,8 @@ class Site:
             is_whole = are_fixed and shape[:-2] >= key_shape[:-2]  # Not broadcast to the keys.
             short = is_whole and why_short(shape, key_shape[-2], self.precision, self.backend)
             if short and (short is TOO_FEW_QUERIES or not query.requires_grad):
+                if NO_KERNELS and query.is_cpu:
+                    self.caller.warn(NO_KERNELS)
                 this_thread.calls += 1
                 self.caller.short_calls[short] += 1
                 if recorders.open:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from attn8.backends.cpu import machine
+from attn8.backends.cpu import NO_KERNELS, machine
 from attn8.backends.cpu.backend import capsule
 from attn8.dispatch.caller import Caller
 from attn8.dispatch.decide import GRADIENTS, UNREMARKABLE, tracing_reason
@@ -75,7 +75,7 @@ def _why_out_of_reach(x: Tensor, weight: Tensor, bias: Tensor | None, traced: bo
         or (not traced and in_differentiated_function())
     ):
         return GRADIENTS
-    return None
+    return NO_KERNELS
 
 
 def run(

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from attn8.backends.cpu import machine
+from attn8.backends.cpu import NO_KERNELS, machine
 from attn8.dispatch.caller import Caller, Notices
 from attn8.dispatch.record import BY_CHOICE, Call
 from attn8.hosts.apply import apply
@@ -145,6 +145,8 @@ def _pack_ahead(model: Any, device: torch.device) -> None:
     """Packing happens once in a model's life, so it stays out of the timings."""
     if device.type != "cpu":
         raise UnavailableError("linear layers run in 8 bits on the CPU only")
+    if NO_KERNELS:
+        raise UnavailableError(NO_KERNELS)
     for root in denoisers(model).values():
         for weight, transposed in linear_weights(root):
             packed(weight, transposed, machine.selected())

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from attn8.backends.cpu import _native, machine
+from attn8.backends.cpu import NO_KERNELS, _native, machine
 from attn8.backends.tuning import cpu_name
 
 _PACKAGES = ("attn8", "torch", "triton", "transformers", "diffusers", "onnxruntime", "openvino")
@@ -24,17 +24,30 @@ def describe_environment() -> dict[str, Any]:
         "platform": platform.platform(),
         "packages": {name: _version(name) for name in _PACKAGES},
         "commit": _commit(),
-        "extension": _native.__file__,
+        "extension": None if NO_KERNELS else _native.__file__,
         "cpu": {
             "name": cpu_name(),
             "cores": os.cpu_count(),
-            "threads": machine.threads(),
-            "built": list(machine.built()),
-            "runnable": list(machine.runnable()),
-            "selected": machine.selected(),
+            **_kernels(),
             "torch_capability": torch.backends.cpu.get_cpu_capability(),
         },
         "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
+    }
+
+
+def _kernels() -> dict[str, Any]:
+    if NO_KERNELS:
+        none = {"built": [], "runnable": [], "selected": "none"}
+        return {"threads": torch.get_num_threads(), **none, "missing": NO_KERNELS}
+    left_out = ", ".join(_native.left_out())
+    return {
+        "threads": machine.threads(),
+        "built": list(machine.built()),
+        "runnable": list(machine.runnable()),
+        "selected": machine.selected(),
+        "missing": f"this CPU could run {left_out}; build attn8 with a newer compiler and assembler"
+        if left_out
+        else None,
     }
 
 

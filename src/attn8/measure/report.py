@@ -89,7 +89,7 @@ def as_csv(report: Report) -> str:
 def as_html(report: Report) -> str:
     import jinja2
 
-    source = Path(__file__).with_name("report.html.jinja").read_text()
+    source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True).from_string(source)
     return template.render(report=report, pictures=report.pictures())
 

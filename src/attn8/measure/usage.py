@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,6 +22,8 @@ def peak_extra_bytes(call: Callable[[], object], device: torch.device) -> int | 
         before = torch.cuda.memory_allocated(device)
         call()
         return torch.cuda.max_memory_allocated(device) - before
+    if sys.platform != "linux":  # No other system lets a process reset its peak.
+        return None
     try:
         ctypes.CDLL(None).malloc_trim(0)  # Or the call would reuse freed pages unseen.
         Path("/proc/self/clear_refs").write_text("5")

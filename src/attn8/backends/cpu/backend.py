@@ -8,7 +8,7 @@ import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from attn8.backends import tuning
-from attn8.backends.cpu import _native, machine
+from attn8.backends.cpu import NO_KERNELS, _native, machine
 from attn8.backends.cpu.profit import why_unprofitable
 from attn8.backends.protocol import (
     Measured,
@@ -46,7 +46,7 @@ class CpuBackend:
         return machine.selected()
 
     def unavailable(self, device: torch.device) -> str | None:
-        return None if device.type == "cpu" else f"the tensors are on {device}"
+        return NO_KERNELS if device.type == "cpu" else f"the tensors are on {device}"
 
     def unsupported(self, problem: Problem) -> str | None:
         return unsupported_by_kernels(problem, _native.MAX_HEAD_SIZE)

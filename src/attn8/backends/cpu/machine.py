@@ -85,7 +85,7 @@ def threads() -> int:
 @functools.cache
 def _found_torch_threads() -> bool:
     folder = Path(torch.__file__).parent / "lib"
-    for name in ("libtorch_cpu.so", "libtorch_cpu.dylib"):
+    for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"):
         # The bare name finds a copy that was loaded from elsewhere, as conda's is.
         if _native.use_threads_of(str(folder / name)) or _native.use_threads_of(name):
             return True

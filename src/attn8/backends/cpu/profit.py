@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from attn8.backends.cpu import machine
 from attn8.backends.protocol import TOO_SMALL
 from attn8.spec.problem import Problem
 
@@ -83,20 +84,22 @@ _AVX2 = (
     Cost(152e3, 2430, 1.40, 1.40, 0.20, 0.0219),
 )
 _AVX512 = (
+    Cost(67e3, 960, 4.44, 0.44, 0.86, 0.0263),
+    Cost(270e3, 5630, 1.94, 1.80, 0.38, 0.0123),
+    Cost(232e3, 5930, 2.02, 2.16, 0.29, 0.0241),
+)
+_AVX512_VNNI = (
     Cost(38e3, 2800, 1.56, 0.32, 0.67, 0.0211),
     Cost(246e3, 4400, 1.15, 1.24, 0.25, 0.0066),
     Cost(224e3, 3500, 1.19, 1.44, 0.23, 0.0120),
 )
-# Unmeasured sets borrow the costs of a slower relative. Arm's 16-bit products are no faster than
-# its float32 ones.
+# Arm's are unmeasured. Its 16-bit products are no faster than its float32 ones.
 _NEON = (_AVX2[0], _AVX2[1], _AVX2[2]._replace(product=_AVX2[0].product))
 _COSTS = {
     "avx2": _AVX2,
-    "avx_vnni": _AVX2,
-    "avx512_vnni": _AVX512,
-    "amx": _AVX512,
+    "avx512": _AVX512,
+    "avx512_vnni": _AVX512_VNNI,
     "neon_dotprod": _NEON,
-    "neon_i8mm": _NEON,
 }
 # What exact attention pays on top, for options that SDPA lacks.
 _WRITING_OUT = Cost(200e3, 0, 0, 0, 3.0, 0)
@@ -124,7 +127,7 @@ def _why_slower(
     sizes: Sizes, fits_sdpa: bool, converts: bool, dtype: torch.dtype, precision: str,
     is_measured: bool, isa: str,
 ) -> str | None:  # fmt: skip
-    exact, narrow, wide = _COSTS[isa]
+    exact, narrow, wide = _costs(isa)
     by_torch = sizes.amounts(by_torch=True)
     on_top = 0.0
     if not fits_sdpa:
@@ -144,6 +147,12 @@ def _why_slower(
     if _time(by_torch, with_unit) < time_to_beat:
         return "torch has a matrix unit for this dtype"
     return None
+
+
+def _costs(isa: str) -> tuple[Cost, Cost, Cost]:
+    """A set without costs of its own borrows those of the nearest slower one."""
+    slower = machine.built()[machine.built().index(isa) :: -1]
+    return next((_COSTS[name] for name in slower if name in _COSTS), _AVX2)
 
 
 def _time(amounts: Cost, cost: Cost) -> float:

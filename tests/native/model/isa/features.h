@@ -1,10 +1,10 @@
 // With its instructions in software, every set runs.
 #pragma once
 
+#include <string_view>
+
 namespace attn8 {
 
-constexpr auto runs_scalar = [] { return true; };
-constexpr auto runs_avx2 = runs_scalar, runs_avx_vnni = runs_scalar, runs_avx512_vnni = runs_scalar,
-               runs_amx = runs_scalar;
+inline bool has_feature(std::string_view) { return true; }
 
 }  // namespace attn8
