@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
-INSTALL = $(BIN)/pip install --constraint constraints.txt
+BUILD := CMakeLists.txt $(wildcard csrc/*.cmake csrc/isa/*.cmake csrc/isa/*.in)
 
-.PHONY: demo test lint format sanitize package-check isa-proof gpu-proof gpu-check lpips-check \
-	comfyui-check architectures clean
+.PHONY: demo test lint format sanitize package-check isa-proof windows-proof gpu-proof gpu-check \
+	lpips-check comfyui-check architectures clean
 
 demo: $(VENV)/eval.installed
-	$(BIN)/attn8 demo $(ARGS)
+	@$(BIN)/attn8 demo $(ARGS)
 
 test: $(VENV)/dev.installed
 	$(BIN)/pytest $(ARGS)
@@ -47,7 +47,8 @@ $(OLDEST_TRITON): | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --target $@ 'triton==3.6.*'
 
 # The kernels that this CPU cannot run. Needs cmake, g++-aarch64-linux-gnu, qemu-user and llvm-mca.
-isa-proof: $(VENV)/dev.installed
+# For Windows it needs cmake, g++-mingw-w64-x86-64-posix and wine.
+isa-proof windows-proof: $(VENV)/dev.installed
 	scripts/$@.sh $(abspath $(BIN))
 
 # Uses the torch, Triton and pytest of $(PYTHON), since it must not need a network.
@@ -66,12 +67,17 @@ lpips-check: $(VENV)/dev.installed
 	scripts/$@.sh $(abspath $(BIN))
 
 $(BIN)/pip:
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) -m venv $(VENV)
 
 # Python sources are used in place; the extension is rebuilt when its sources change.
-$(VENV)/%.installed: pyproject.toml constraints.txt CMakeLists.txt csrc/sources.cmake $(NATIVE) | $(BIN)/pip
-	$(INSTALL) --editable '.[$*]'
-	touch $@
+$(VENV)/%.installed: pyproject.toml constraints.txt $(BUILD) $(NATIVE) | $(BIN)/pip
+	@echo "Installing attn8 into $(VENV). The first time, this takes a few minutes."
+	@$(BIN)/pip install --constraint constraints.txt --editable '.[$*]' >$(VENV)/install.log 2>&1 \
+		|| { tail -n 60 $(VENV)/install.log; echo "The whole log is $(VENV)/install.log"; exit 1; }
+	@touch $@
+
+# In development, a failed build must not pass for a missing compiler.
+$(VENV)/dev.installed: export ATTN8_REQUIRE_KERNELS = 1
 
 clean:
 	rm -rf $(VENV) build dist

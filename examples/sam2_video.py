@@ -17,7 +17,9 @@ def panning_video(frames):
 
 def track(model, video, click=(580.0, 200.0)):
     """Yields each frame's mask."""
-    session = Sam2VideoInferenceSession(video, video_height=1024, video_width=1024, dtype=video.dtype)
+    session = Sam2VideoInferenceSession(
+        video, video_height=1024, video_width=1024, dtype=video.dtype
+    )
     prompt = {"point_coords": torch.tensor([[[click]]]), "point_labels": torch.tensor([[[1]]])}
     session.add_point_inputs(session.obj_id_to_idx(1), 0, prompt)
     session.obj_with_new_inputs = [1]

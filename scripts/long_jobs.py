@@ -24,6 +24,8 @@ import tabular
 # SAM 2's memory is full, at 28,000 keys, from this frame on.
 FILLING, TIMED = 7, 5
 ROWS, TEST_ROWS = 20_000, 1000
+# Changes to each library's default size. All of TabPFN's 24 like blocks would take an hour.
+SIZES = {"tabicl": {}, "tabpfn": {"nlayers": 6}}
 
 
 def report(job, seconds, notes):
@@ -53,10 +55,10 @@ def sam2():
 
 
 def estimator(library):
-    """At the library's default size, with random weights."""
+    """With random weights."""
     test, options = tabular.table(TEST_ROWS, seed=1)[0], {"apply": {}, "linear": {"linear": True}}
     with tempfile.TemporaryDirectory() as folder:
-        build = partial(tabular.BUILDERS[library], Path(folder), {})
+        build = partial(tabular.BUILDERS[library], Path(folder), SIZES[library])
         fitted = {"float": build()} | {
             name: attn8.apply(build(), **x) for name, x in options.items()
         }

@@ -5,7 +5,7 @@ set -euo pipefail
 bin=$1
 newest=build/venv-newest
 rm -rf build/wheel
-"$bin/pip" wheel --quiet --no-deps --wheel-dir build/wheel .
+ATTN8_REQUIRE_KERNELS=1 "$bin/pip" wheel --quiet --no-deps --wheel-dir build/wheel .
 wheel=$(echo build/wheel/*.whl)
 "$bin/python" -m venv --clear "$newest"
 "$newest/bin/pip" install --quiet "${wheel}[lpips]" pytest hypothesis

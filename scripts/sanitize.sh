@@ -4,7 +4,7 @@ set -euo pipefail
 bin=$1
 target=$PWD/build/sanitized
 rm -rf "$target"
-"$bin/pip" install --quiet --no-deps --target "$target" \
+ATTN8_REQUIRE_KERNELS=1 "$bin/pip" install --quiet --no-deps --target "$target" \
   --config-settings cmake.define.ATTN8_SANITIZE=ON .
 
 # -S skips the editable install's import hook, so that the sanitized build is the one imported.

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Cross-builds the core for Windows, and runs its kernels under wine. Usage: windows-proof.sh VENV_BIN
+set -euo pipefail
+bin=$1
+
+cmake -S tests/native -B build/windows -DCMAKE_BUILD_TYPE=Release \
+  -DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64 \
+  -DCMAKE_CXX_COMPILER=x86_64-w64-mingw32-g++-posix >/dev/null
+cmake --build build/windows --parallel "$(nproc)" | grep -v '^\[' || [ "${PIPESTATUS[0]}" = 0 ]
+
+# One server for all calls: starting it takes seconds.
+export WINEPREFIX=$PWD/build/wine WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml='
+mkdir -p "$WINEPREFIX"
+wineserver --persistent
+trap 'wineserver --kill' EXIT
+wineboot >/dev/null 2>&1
+
+OMP_NUM_THREADS=1 ATTN8_TEST_FOREIGN=build ATTN8_TEST_WINE=1 "$bin/pytest" -q -n auto \
+  tests/native/test_windows.py tests/linear/test_kernel.py \
+  tests/conformance/test_{accuracy,values,visibility,shapes,pages,tolerance}.py \
+  -k 'not very_long and not any_combination'
