@@ -47,7 +47,7 @@ $(OLDEST_TRITON): | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --target $@ 'triton==3.6.*'
 
 # The kernels that this CPU cannot run. Needs cmake, g++-aarch64-linux-gnu, qemu-user and llvm-mca.
-# For Windows it needs cmake, g++-mingw-w64-x86-64-posix and wine.
+# For Windows it needs cmake, clang, g++-mingw-w64-x86-64-posix and wine.
 isa-proof windows-proof: $(VENV)/dev.installed
 	scripts/$@.sh $(abspath $(BIN))
 

@@ -4,8 +4,9 @@
 # template, the linker keeps the first copy, which every CPU must be able to run.
 set(attn8_root ${CMAKE_CURRENT_LIST_DIR})
 
-if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
-  message(FATAL_ERROR "attn8's kernels need GCC, clang or, on Windows, clang-cl")
+# On Windows, GCC's build crashes when a thread that has used thread-local memory ends.
+if(NOT (CMAKE_CXX_COMPILER_ID MATCHES "Clang" OR (CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT WIN32)))
+  message(FATAL_ERROR "attn8's kernels need GCC or clang; on Windows, clang-cl")
 endif()
 
 # clang-cl takes clang's own flags behind a prefix.
@@ -87,10 +88,6 @@ function(attn8_add_sources target)
     list(APPEND options -Wno-uninitialized -Wno-maybe-uninitialized)
     # Scheduling before register allocation, which Arm has by default, spills accumulators.
     list(APPEND options -fno-schedule-insns)
-    if(WIN32)
-      # There, GCC spills wide vectors to a stack that it has not aligned for them.
-      list(APPEND options -Wa,-muse-unaligned-vector-move)
-    endif()
   elseif(MSVC)
     # Its -Wall stands for every warning there is.
     list(REMOVE_ITEM options -Wall -Wextra)

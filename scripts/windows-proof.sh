@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
-# Cross-builds the core for Windows, and runs its kernels under wine. Usage: windows-proof.sh VENV_BIN
+# Cross-builds the core for Windows, with clang and MinGW's libraries, and runs its kernels under wine.
+# Usage: windows-proof.sh VENV_BIN
 set -euo pipefail
 bin=$1
 
 cmake -S tests/native -B build/windows -DCMAKE_BUILD_TYPE=Release \
   -DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64 \
-  -DCMAKE_CXX_COMPILER=x86_64-w64-mingw32-g++-posix >/dev/null
+  -DCMAKE_CXX_COMPILER="${CLANG:-$(command -v clang++-19 || echo clang++)}" \
+  -DCMAKE_CXX_COMPILER_TARGET=x86_64-w64-mingw32 >/dev/null
 cmake --build build/windows --parallel "$(nproc)" | grep -v '^\[' || [ "${PIPESTATUS[0]}" = 0 ]
 
 # One server for all calls: starting it takes seconds.

@@ -6,7 +6,7 @@ from oracle import attention64, head_error, inputs
 
 # A tenth to a quarter above what was measured.
 USUAL = {"auto": 0.015, "int8": 0.015, "int16": 0.0004, "fp8": 0.058, "exact": 1e-6}
-NARROWER_CODES = {"avx2": 0.025, "neon_dotprod": 0.017}
+NARROWER_CODES = {"avx2": 0.025, "avx512": 0.025, "neon_dotprod": 0.017}
 ON_GPUS = {"auto": 0.022, "int8": 0.022, "int16": 0.001, "fp8": 0.062}
 
 

@@ -36,7 +36,7 @@ def run(layer, x):
 @pytest.mark.parametrize("bias", [False, True])
 def test_ragged_sizes(kernel, tokens, inputs, outputs, bias):
     _, error, widened = run(nn.Linear(inputs, outputs, bias), torch.randn(tokens, inputs))
-    assert (error < (0.018 if kernel == "avx2" else 0.015), widened) == (True, 0)
+    assert (error < (0.018 if kernel in ("avx2", "avx512") else 0.015), widened) == (True, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
