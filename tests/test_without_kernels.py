@@ -32,7 +32,8 @@ except ValueError as error:
 """,
     "a short call": "attn8.attention(q[:, :, :1], k, v)",
     "a model": """
-model, x = torch.nn.TransformerEncoderLayer(128, 2, batch_first=True).eval(), torch.randn(1, 900, 128)
+model = torch.nn.TransformerEncoderLayer(128, 2, batch_first=True).eval()
+x = torch.randn(1, 900, 128)
 want = model(x)
 attn8.apply(model, linear=True)
 torch.testing.assert_close(model(x), want, atol=1e-4, rtol=0)

@@ -18,6 +18,24 @@ def test_info():
     assert {"scalar"} <= set(cpu["runnable"]) <= set(cpu["built"])
 
 
+@pytest.mark.parametrize(
+    ("command", "status", "text"),
+    [
+        ("info", 0, "cpu kernel"),
+        ("demo --rounds 1", 0, "Relative error"),
+        ("bench kernel", 2, "eval extra"),
+    ],
+)
+def test_without_the_extras(command, status, text):
+    extras = "PIL psutil scipy transformers diffusers matplotlib skimage soundfile jiwer"
+    script = f"import sys; sys.modules.update(dict.fromkeys({extras.split()}))\n"
+    script += "from attn8.cli import main; main()"
+    ran = subprocess.run(
+        [sys.executable, "-c", script, *command.split()], capture_output=True, text=True
+    )
+    assert (ran.returncode, text in ran.stdout + ran.stderr) == (status, True)
+
+
 @pytest.mark.pretrained
 def test_demo(tmp_path):
     Image.effect_mandelbrot((300, 200), (-2, -1, 1, 1), 50).save(tmp_path / "own.jpg")

@@ -9,11 +9,9 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from attn8.spec.files import UnreadableError
+
 _MEAN, _DEVIATION = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
-
-
-class UnreadableError(ValueError):
-    """An input file that is named and skipped."""
 
 
 def list_files(paths: list[Path]) -> list[Path]:

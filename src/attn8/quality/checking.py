@@ -11,12 +11,12 @@ import transformers
 
 from attn8.advice.findings import MOST_DRIFT, Check
 from attn8.measure.hub import load_pretrained
-from attn8.measure.media import UnreadableError, list_files
+from attn8.measure.media import list_files
 from attn8.measure.models import load_config, load_model, most_tokens
 from attn8.measure.report import Report, Table, plot
 from attn8.measure.samples import SPEECH, default_text, sample_inputs, text_inputs
 from attn8.quality.speech import Transcriber
-from attn8.spec.files import read_text
+from attn8.spec.files import UnreadableError, read_text
 
 _SAMPLE_TOKENS, _MOST_TOKENS = 512, 8192
 _COMPARED_LOGITS = 64  # All of a long text's would take gigabytes for each arm.

@@ -13,11 +13,11 @@ from attn8.dispatch.record import record
 from attn8.hosts.wardrobe import Wardrobe
 from attn8.measure import arms
 from attn8.measure.identity import checkpoints, digest_of_files
-from attn8.measure.media import UnreadableError
 from attn8.measure.peers import UnavailableError
 from attn8.measure.results import Result, open_result, save_result
 from attn8.measure.timing import time_call
 from attn8.plans.plan import Plan
+from attn8.spec.files import UnreadableError
 from attn8.torch_private import more_graphs
 
 IN_BFLOAT16 = "baseline in bfloat16"

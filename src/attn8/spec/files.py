@@ -14,6 +14,10 @@ PathLike = str | os.PathLike[str]
 _DEEPEST = 32
 
 
+class UnreadableError(ValueError):
+    """An input file that is named and skipped."""
+
+
 def write_atomically(path: PathLike, content: str | bytes) -> None:
     """Leaves either the old file or the whole new one, whatever interrupts it."""
     if isinstance(content, str):  # A file name that is not UTF-8 has characters without a code.
