@@ -3,12 +3,14 @@
 import importlib
 import inspect
 import json
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
 
 import attn8
+import tabular
 from attn8.numerics.metrics import relative_error
 
 DATA = Path(__file__).with_name("data")
@@ -63,6 +65,17 @@ def test_a_stored_model_keeps_following_its_written_out_attention():
     model, x, output = torch.load(DATA / "pickles-v3.pt", weights_only=False)["written"]
     assert relative_error(model(x), output) < 0.03
     assert attn8.stats(model).low_precision == 1
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_stored_estimator_keeps_its_options(tmp_path):
+    estimator = pickle.loads((DATA / "estimator-v1.pickle").read_bytes())
+    estimator.model_path = tabular.tabicl(tmp_path, tabular.TINY["tabicl"]).model_path
+    estimator.fit(*tabular.table(300, 4))
+    with attn8.record() as calls:
+        estimator.predict(tabular.table(40, 4)[0])
+    ran = {(x.module.partition(".")[0], x.precision) for x in calls if x.backend == "cpu"}
+    assert ran == {("col_embedder", "int16"), ("icl_predictor", "int16")}
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,9 @@ def library(request):
 
 @pytest.fixture
 def build(library, tmp_path):
-    return functools.partial(tabular.BUILDERS[library], tmp_path, tabular.TINY[library])
+    # Left to itself, TabPFN takes bfloat16 on some CPUs.
+    options = {"inference_precision": torch.float32} if library == "tabpfn" else {}
+    return functools.partial(tabular.BUILDERS[library], tmp_path, tabular.TINY[library], **options)
 
 
 def predicted(estimator):
@@ -117,6 +119,17 @@ def test_tabpfns_8_bit_cache_is_read_as_it_is_stored(build, monkeypatch):
     want = estimator.predict_proba(TEST)
     monkeypatch.delattr(QuantizedKVCacheEntry, "dequantize")
     assert_accelerated(attn8.apply(estimator, **FORCED), want)
+
+
+@pytest.mark.parametrize("library", ["tabpfn"])
+def test_under_tabpfns_autocast_the_error_is_that_of_bfloat16(build):
+    want = build().fit(*TRAIN).predict_proba(TEST)
+    estimator = build().fit(*TRAIN)
+    estimator.use_autocast_, estimator.forced_inference_dtype_ = True, None
+    rounding = np.abs(estimator.predict_proba(TEST) - want).max()
+    got, calls = predicted(attn8.apply(estimator, **FORCED))
+    assert calls >= 2
+    assert 1e-4 < np.abs(got - want).max() < 2 * rounding
 
 
 @pytest.mark.parametrize("library", ["tabpfn"])
