@@ -83,6 +83,25 @@ def rope():
     race("RoPE, causal 8 x 2048 x 128", 31, **arms, eager=partial(layer, q, k, v))
 
 
+def written():
+    q, k, v = torch.randn(3, 1, 4, 4096, 64)
+    bias, future = torch.randn(4, 4096, 4096), torch.ones(4096, 4096, dtype=torch.bool).triu(1)
+    forms = {
+        "plain": lambda: (q @ k.mT / 8).softmax(-1) @ v,
+        "dense bias": lambda: (q @ k.mT / 8 + bias).softmax(-1) @ v,
+        "causal": lambda: (q @ k.mT / 8).masked_fill(future, -torch.inf).softmax(-1) @ v,
+    }
+
+    def enabled(form):
+        with attn8.enabled():
+            return form()
+
+    for name, form in forms.items():
+        arms = {"float32": form, "enabled": partial(enabled, form)}
+        peaks = [peak_extra_bytes(arm, q.device) // 10**6 for arm in arms.values()]
+        race(f"written out, {name}, MB at the peak {peaks}", 7, **arms)
+
+
 def memory():
     for dtype in (torch.float32, torch.bfloat16):
         qkv = torch.randn(3, 1, 12, 32760, 128, dtype=dtype)
@@ -210,8 +229,9 @@ def cached_generation():
 if __name__ == "__main__":
     quieten_transformers()
     torch.manual_seed(0)
-    every = options, rope, memory, decode, jobs, perplexity, generation, cached_generation
-    parts = {part.__name__: part for part in every}
+    of_calls = options, rope, written, memory, decode
+    of_models = jobs, perplexity, generation, cached_generation
+    parts = {part.__name__: part for part in of_calls + of_models}
     with torch.no_grad():
         for name in sys.argv[1:] or parts:
             parts[name]()
