@@ -28,5 +28,22 @@ Ints add_products(Ints sums, Ints a, Ints b) {
   return result.vector();
 }
 
+inline Ints splat_int16(uint16_t x) { return splat(x * 0x10001); }
+
+// VPMADDWD.
+inline Ints add_int16_pairs(Ints a, Ints b) { return add_products<int16_t, int16_t>(Ints{}, a, b); }
+
+// VPMADDUBSW saturates each pair.
+inline Ints add_byte_pairs(Ints a, Ints b) {
+  Elements<int16_t> result(Ints{});
+  const Elements<uint8_t> left(a);
+  const Elements<int8_t> right(b);
+  for (size_t i = 0; i < std::size(left.at); i += 2) {
+    const int pair = left.at[i] * right.at[i] + left.at[i + 1] * right.at[i + 1];
+    result.at[i / 2] = std::clamp(pair, -32768, 32767);
+  }
+  return result.vector();
+}
+
 }  // namespace
 }  // namespace attn8
