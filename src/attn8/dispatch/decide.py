@@ -119,7 +119,7 @@ def decide(problem: Problem, requested: str | None, may_train: bool = True) -> D
     """Raises if the backend that was requested cannot run the problem."""
     if problem.precision == "exact":
         return Decision()
-    if NO_KERNELS and requested is None and problem.device.type == "cpu":
+    if NO_KERNELS and requested is None and "cpu" in CANDIDATES.get(problem.device.type, ()):
         return Decision(reason=NO_KERNELS, has_failed=True)
     coded = problem.key.descale is not None and problem.value.descale is not None
     plain = not coded and problem.query_offsets is None
