@@ -46,7 +46,7 @@ gpu-proof: $(VENV)/dev.installed $(OLDEST_TRITON)
 $(OLDEST_TRITON): | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --target $@ 'triton==3.6.*'
 
-# The kernels that this CPU cannot run. Needs cmake, g++-aarch64-linux-gnu, qemu-user and llvm-mca.
+# The kernels that this CPU cannot run. Needs cmake, g++-aarch64-linux-gnu, qemu-user and llvm-mca 19.
 # For Windows it needs cmake, clang, g++-mingw-w64-x86-64-posix and wine.
 isa-proof windows-proof: $(VENV)/dev.installed
 	scripts/$@.sh $(abspath $(BIN))

@@ -40,8 +40,9 @@ def test_integer_products_are_exact(isa):
 LOOPS = [
     ("Avx2Int8", r"vpmaddubsw|vpaddw", "icelake-server"),
     ("Avx2Int16", r"vpmaddwd|vpaddd", "icelake-server"),
-    ("Avx512Int8", r"vpmaddubsw|vpaddw", "skylake-avx512"),
-    ("Avx512Int16", r"vpmaddwd|vpaddd", "skylake-avx512"),
+    # Skylake has the same two ports, but LLVM's model of it charges them for each 512-bit load.
+    ("Avx512Int8", r"vpmaddubsw|vpaddw", "sapphirerapids"),
+    ("Avx512Int16", r"vpmaddwd|vpaddd", "sapphirerapids"),
     ("AvxVnniInt8", r"\{vex\} vpdpbusd", "alderlake"),
     ("AvxVnniInt16", r"\{vex\} vpdpwssd", "alderlake"),
     ("VnniInt8", r"vpdpbusd", "icelake-server"),
@@ -90,7 +91,7 @@ def inner_loop(listing, function, codec, product):
 def cycles(instructions, cpu):
     """For one iteration: in all, and on the busiest port."""
     triple = "aarch64" if "neoverse" in cpu else "x86_64"
-    tool = shutil.which("llvm-mca-16") or "llvm-mca"
+    tool = shutil.which("llvm-mca-19") or "llvm-mca"
     report = subprocess.check_output(
         [tool, f"-mtriple={triple}", f"-mcpu={cpu}"], input="\n".join(instructions), text=True
     )
