@@ -15,7 +15,7 @@ import pytest
 REPOSITORY = Path(__file__).parents[2]
 CHECKOUT, PYTHON = Path(os.environ["COMFYUI"]).resolve(), os.environ["COMFYUI_PYTHON"]
 ATTN8 = ("Attn8Attention", {"precision": "auto"})
-LARGE, SMALL = 96, 16
+LARGE, SMALL = 96, 2
 
 
 def ask(address, graph=None):
@@ -64,7 +64,7 @@ def run(request, packages, tmp_path_factory):
     with log.open("w") as out:
         process = subprocess.Popen(command, cwd=CHECKOUT, env=environment, stdout=out, stderr=out)
 
-    def report(kind, chain, reference=(), size=LARGE):
+    def report(kind, chain, reference=(), height=LARGE):
         graph = {"0": {"class_type": "TinyModel", "inputs": {"kind": kind}}}
         ends = {}
         for role, nodes in (("model", chain), ("reference", reference)):
@@ -73,7 +73,7 @@ def run(request, packages, tmp_path_factory):
                 number = str(len(graph))
                 graph[number] = {"class_type": name, "inputs": inputs | {"model": ends[role]}}
                 ends[role] = [number, 0]
-        graph["out"] = {"class_type": "Compare", "inputs": ends | {"size": size}}
+        graph["out"] = {"class_type": "Compare", "inputs": ends | {"height": height}}
         job = ask(f"{address}/prompt", graph)["prompt_id"]
         result = wait_for(lambda: ask(f"{address}/history/{job}"), process, log)[job]
         assert result["status"]["status_str"] == "success", log.read_text()[-4000:]
@@ -109,7 +109,7 @@ def test_every_layer_of_every_step_reaches_the_kernel(run, kind):
 
 @pytest.mark.parametrize("kind", ["flux", "pixart"])
 def test_declined_calls_give_comfyuis_own_bits(run, kind):
-    report = run(kind, [ATTN8], size=SMALL)
+    report = run(kind, [ATTN8], height=SMALL)
     assert (report["kernel_calls"], report["error"], report["warnings"]) == (0, 0, [])
     assert report["containers"]["error"] < 1e-5
 

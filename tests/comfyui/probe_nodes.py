@@ -12,6 +12,7 @@ from comfy.ldm.modules import attention
 import attn8
 
 CPU = torch.device("cpu")
+WIDTH = 96  # PixArt divides by zero on a latent that is small both ways.
 CONFIGS = {
     "flux": (
         comfy.supported_models.FluxSchnell,
@@ -70,10 +71,10 @@ class Rival:
         return (model,)
 
 
-def sample(model, size):
+def sample(model, height):
     generator = torch.Generator().manual_seed(1)
     channels = model.model.latent_format.latent_channels
-    noise = torch.randn(1, channels, size, size, generator=generator)
+    noise = torch.randn(1, channels, height, WIDTH, generator=generator)
     text = torch.randn(1, 24, 32, generator=generator)
     prompt = [[text, {"pooled_output": text[:, 0]}]]
     return comfy.sample.sample(
@@ -109,21 +110,21 @@ class Compare:
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"model": ("MODEL",), "reference": ("MODEL",), "size": ("INT", {})}}
+        return {"required": {"model": ("MODEL",), "reference": ("MODEL",), "height": ("INT", {})}}
 
-    def compare(self, model, reference, size):
+    def compare(self, model, reference, height):
         own = attention.optimized_attention
         with attn8.record() as calls, warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
-            got = sample(model, size)
+            got = sample(model, height)
         with attn8.record() as strays:
-            want = sample(reference, size)
+            want = sample(reference, height)
         report = {
             "error": float((got - want).norm() / want.norm()),
             "kernel_calls": sum(call.backend == "cpu" for call in calls),
             "warnings": [str(x.message) for x in warned if "attn8" in str(x.message)],
             "leaves_a_trace": bool(strays) or attention.optimized_attention is not own,
-            "containers": consume(model, size * size // 4),
+            "containers": consume(model, height * WIDTH // 4),
         }
         return {"ui": {"report": [report]}}
 
