@@ -95,7 +95,8 @@ def page(results):
         if _CACHE in verdicts:
             cache_rows[verdicts.pop(_CACHE)].append(kind)
         for route, (verdict, reasons) in verdicts.items():
-            by_outcome[verdict, _cause(reasons)].append(route)
+            unspoken = "too few queries" if verdict == "exact" else ""  # Only size gets no warning.
+            by_outcome[verdict, _cause(reasons) or unspoken].append(route)
         for outcome, own in by_outcome.items():
             rows[outcome].append(kind if len(by_outcome) == 1 else f"{kind} ({', '.join(own)})")
         if not verdicts:
