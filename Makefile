@@ -10,8 +10,9 @@ BUILD := CMakeLists.txt $(wildcard csrc/*.cmake csrc/isa/*.cmake csrc/isa/*.in)
 demo: $(VENV)/eval.installed
 	@$(BIN)/attn8 demo $(ARGS)
 
+# Both workers keep all their threads, as users do. Idle ones must sleep, or they starve the other.
 test: $(VENV)/dev.installed
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
