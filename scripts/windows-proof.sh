@@ -11,13 +11,18 @@ cmake -S tests/native -B build/windows -DCMAKE_BUILD_TYPE=Release \
 cmake --build build/windows --parallel "$(nproc)" | grep -v '^\[' || [ "${PIPESTATUS[0]}" = 0 ]
 
 # One server for all calls: starting it takes seconds.
-export WINEPREFIX=$PWD/build/wine WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml='
+export WINEPREFIX=$PWD/build/wine WINEDEBUG=-all,err+virtual WINEDLLOVERRIDES='mscoree,mshtml='
 mkdir -p "$WINEPREFIX"
 wineserver --persistent
 trap 'wineserver --kill' EXIT
 wineboot >/dev/null 2>&1
 
-OMP_NUM_THREADS=1 ATTN8_TEST_FOREIGN=build ATTN8_TEST_WINE=1 "$bin/pytest" -q -n auto \
+# Once in thousands of starts, a randomly placed heap takes an address that wine needs.
+# Some containers do not allow fixed addresses.
+fixed=(setarch --addr-no-randomize)
+"${fixed[@]}" true || fixed=()
+
+OMP_NUM_THREADS=1 ATTN8_TEST_FOREIGN=build ATTN8_TEST_WINE=1 "${fixed[@]}" "$bin/pytest" -q -n auto \
   tests/native/test_windows.py tests/linear/test_kernel.py \
   tests/conformance/test_{accuracy,values,visibility,shapes,pages,tolerance}.py \
   -k 'not very_long and not any_combination'
