@@ -42,7 +42,7 @@ place.
 
 The routes are `apply` on `sdpa`, `apply` on `eager`, and `attn_implementation="attn8"`. A route
 that the model itself lacks is left out. Where a model is not wholly accelerated, a warning gives
-the cause. Models that take both text and media are mostly tried on text alone.
+any cause but size. Models that take both text and media are mostly tried on text alone.
 
 | Result | Cause | Types | Names (routes, where they differ) |
 |---|---|---|---|
