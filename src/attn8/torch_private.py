@@ -33,6 +33,13 @@ multi_head_body = types.FunctionType(
     argdefs=functional.multi_head_attention_forward.__defaults__,
 )
 
+
+def multi_head_body_around(sdpa: Callable[..., Any]) -> Callable[..., Any]:
+    """`multi_head_body`, which calls this function in place of SDPA."""
+    names = multi_head_body.__globals__ | {"scaled_dot_product_attention": sdpa}
+    return types.FunctionType(multi_head_body.__code__, names, argdefs=multi_head_body.__defaults__)
+
+
 # What nn.DataParallel calls on each module to copy it.
 REPLICATE = "_replicate_for_data_parallel"
 
@@ -159,6 +166,18 @@ def remove_pre_hook(module: nn.Module, hook: object) -> None:
     """A hook's handle does not survive a copy of the module."""
     for key in [key for key, other in module._forward_pre_hooks.items() if other is hook]:
         del module._forward_pre_hooks[key]
+
+
+def layer_without_pre_hook(layer: Any, hook: object) -> nn.Module:
+    """A TransformerEncoderLayer for one call of torch's forward. Other threads keep the hook."""
+    twin: nn.Module = object.__new__(type(layer))
+    vars(twin).update(
+        vars(layer),
+        _forward_pre_hooks={key: x for key, x in layer._forward_pre_hooks.items() if x is not hook},
+        _sa_block=layer._sa_block,  # A subclass may write to the layer in these two.
+        _ff_block=layer._ff_block,
+    )
+    return twin
 
 
 def argument_names(operator: Any) -> list[str]:

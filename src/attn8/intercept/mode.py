@@ -25,6 +25,7 @@ from attn8.torch_private import (
     mode_at,
     mode_count,
     multi_head_body,
+    multi_head_body_around,
     pop_mode,
     push_mode,
 )
@@ -105,6 +106,10 @@ def _run_multi_head(site: Site, args: Any, kwargs: dict[str, Any]) -> Any:
         if short := site.why_not_follow(shapes[0], shapes[1][2], args[0].is_cpu):
             site.note_short(short, shapes)
             return hand_back(_multi_head, args, kwargs)
+    elif not is_traced() and functional.scaled_dot_product_attention is builtin_sdpa:
+        # Watching the body's fifty other ops would cost as much as a small layer takes.
+        body = multi_head_body_around(lambda *given, **options: _run_sdpa(site, given, options))
+        return run_at(None, body, args, kwargs)
     # torch takes a mode off the stack while it handles a call, which hides the attention inside.
     return run_at(site, multi_head_body, args, kwargs)
 

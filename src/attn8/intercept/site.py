@@ -30,7 +30,7 @@ from attn8.dispatch.decide import (
 )
 from attn8.dispatch.prepare import Prepared, prepared
 from attn8.dispatch.record import BY_CHOICE, note_decision, note_exact, record_exact, recorders
-from attn8.intercept.written.gate import why_short_inputs, why_short_to_follow
+from attn8.intercept.written.gate import why_short_inputs, why_short_to_follow, why_short_to_unfuse
 from attn8.linear.multiply import multiply
 from attn8.spec.describe import describe
 from attn8.spec.problem import Problem
@@ -161,6 +161,14 @@ class Site:
         if self.precision == "exact":
             return BY_CHOICE
         return why_short_to_follow(query, keys, is_cpu, self.precision, self.backend)
+
+    def why_not_unfuse(self, query: Sequence[int], keys: int, is_cpu: bool) -> str | None:
+        """Of an nn.MultiheadAttention that returns no weights."""
+        if self.precision == "exact":
+            return BY_CHOICE
+        if NO_KERNELS and is_cpu:
+            self.caller.warn(NO_KERNELS)
+        return why_short_to_unfuse(query, keys, is_cpu, self.precision, self.backend)
 
     def note_short(self, reason: str, shapes: tuple[Any, ...] = ((), (), ())) -> None:
         this_thread.calls += 1

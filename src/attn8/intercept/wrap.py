@@ -16,11 +16,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from attn8.intercept.fused import ShortCall, short_call
 from attn8.intercept.mode import Interceptor, run_at
 from attn8.intercept.outline import Outline
 from attn8.intercept.site import Site, this_thread
 from attn8.linear.weights import forget
-from attn8.torch_private import REPLICATE, is_compiled, remove_pre_hook
+from attn8.torch_private import REPLICATE, is_compiled, layer_without_pre_hook, remove_pre_hook
 
 Forward = Callable[..., Any]
 
@@ -264,17 +265,20 @@ def __getattr__(name: str) -> Forward:
 def _run_eagerly(
     wrapping: Wrapping, site: Site, forward: Forward, module: Any, args: Any, kwargs: Any
 ) -> Any:
+    if wrapping.cover_again is not None and module:
+        if wrapping.outline is None:
+            wrapping.outline = outline_of(module[0])
+        elif wrapping.outline.differs_from(module[0]):
+            wrapping.cover_again(module[0])
+    is_fusable = module and (wrapping.is_multi_head or wrapping.is_torch_encoder_layer)
+    if is_fusable and (call := short_call(forward, module[0], args, kwargs)):
+        return _run_fused(wrapping, call, forward, module[0], args, kwargs)
     if wrapping.is_torch_encoder_layer and args and args[0].is_nested:
         items = [
             _run_eagerly(wrapping, site, forward, module, (x[None], *args[1:]), kwargs)[0]
             for x in args[0].unbind()
         ]
         return torch.nested.as_nested_tensor(items)
-    if wrapping.cover_again is not None and module:
-        if wrapping.outline is None:
-            wrapping.outline = outline_of(module[0])
-        elif wrapping.outline.differs_from(module[0]):
-            wrapping.cover_again(module[0])
     calls, watches, short = this_thread.calls, wrapping.watches, None
     if wrapping.widths is not None and not watches:
         short = site.why_not_watch((*args, *kwargs.values()), wrapping.widths)
@@ -290,4 +294,17 @@ def _run_eagerly(
     # Compiled parts may run graphs that another model compiled, and on a GPU they count no calls.
     if is_idle and not (module and any(map(is_compiled, module[0].modules()))):
         site.caller.expect_attention()
+    return result
+
+
+def _run_fused(
+    wrapping: Wrapping, call: ShortCall, forward: Forward, module: Any, args: Any, kwargs: Any
+) -> Any:
+    if wrapping.is_torch_encoder_layer:
+        module = layer_without_pre_hook(module, keep_unfused)
+    calls = this_thread.calls
+    result = run_at(None, forward, (module, *args), kwargs)
+    if this_thread.calls == calls:  # Or else torch has left the path, for reasons of its own.
+        call.site.note_short(call.reason, call.shapes)
+    call.site.caller.notices.met_attention = True
     return result

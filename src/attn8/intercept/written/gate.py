@@ -15,6 +15,8 @@ from attn8.dispatch.decide import why_short
 _HANDICAP_ON_CPU, _HANDICAP_ON_GPU = 16, 1024
 # What a query saves on this many keys is spent on quantizing it.
 _UNPAID_KEYS = 96
+# Leaving torch's fused attention takes half as long as following, but copies each token more often.
+_UNPAID_KEYS_UNFUSED = 128
 _NARROW_HEAD = 32
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -24,6 +26,13 @@ def why_short_to_follow(
 ) -> str | None:
     handicap = _HANDICAP_ON_CPU if is_cpu else _HANDICAP_ON_GPU
     return why_short(query, max(keys - _UNPAID_KEYS, 0), precision, backend, handicap)
+
+
+def why_short_to_unfuse(
+    query: Sequence[int], keys: int, is_cpu: bool, precision: str, backend: str | None
+) -> str | None:
+    handicap = (_HANDICAP_ON_CPU if is_cpu else _HANDICAP_ON_GPU) // 2
+    return why_short(query, max(keys - _UNPAID_KEYS_UNFUSED, 0), precision, backend, handicap)
 
 
 def input_widths(module: nn.Module) -> tuple[int, ...]:
