@@ -62,7 +62,7 @@ class _Observer(Site):
     def why_not_follow(self, query: Any, keys: int, is_cpu: bool) -> None:
         return None
 
-    def why_not_watch(self, inputs: Iterable[Any], widths: tuple[int, ...]) -> None:
+    def why_not_watch(self, inputs: Iterable[Any], widths: tuple[int, ...], module: Any) -> None:
         return None
 
     def foresee(self, query: Any, key: Any) -> tuple[None, bool]:

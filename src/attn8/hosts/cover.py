@@ -12,10 +12,10 @@ from torch import nn
 from attn8.dispatch.caller import Caller
 from attn8.hosts import tabpfn
 from attn8.hosts.estimators import networks
+from attn8.intercept.gate import input_widths
 from attn8.intercept.site import Site
 from attn8.intercept.source import Reading, is_torchs_own, read
 from attn8.intercept.wrap import Wrapping, mark, outline_of, site_of, unmark
-from attn8.intercept.written.gate import input_widths
 from attn8.linear.layers import is_transposed, suited
 from attn8.torch_private import is_compile_shell, without_compile_shells
 

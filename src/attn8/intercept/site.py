@@ -30,7 +30,7 @@ from attn8.dispatch.decide import (
 )
 from attn8.dispatch.prepare import Prepared, prepared
 from attn8.dispatch.record import BY_CHOICE, note_decision, note_exact, record_exact, recorders
-from attn8.intercept.written.gate import why_short_inputs, why_short_to_follow, why_short_to_unfuse
+from attn8.intercept.gate import stated_heads, why_short_inputs, why_short_to_follow
 from attn8.linear.multiply import multiply
 from attn8.spec.describe import describe
 from attn8.spec.problem import Problem
@@ -162,14 +162,6 @@ class Site:
             return BY_CHOICE
         return why_short_to_follow(query, keys, is_cpu, self.precision, self.backend)
 
-    def why_not_unfuse(self, query: Sequence[int], keys: int, is_cpu: bool) -> str | None:
-        """Of an nn.MultiheadAttention that returns no weights."""
-        if self.precision == "exact":
-            return BY_CHOICE
-        if NO_KERNELS and is_cpu:
-            self.caller.warn(NO_KERNELS)
-        return why_short_to_unfuse(query, keys, is_cpu, self.precision, self.backend)
-
     def note_short(self, reason: str, shapes: tuple[Any, ...] = ((), (), ())) -> None:
         this_thread.calls += 1
         if reason is BY_CHOICE:
@@ -179,9 +171,27 @@ class Site:
         if recorders.open:
             record_exact(reason, map(_shape, shapes), self.caller, self.tolerance)
 
-    def why_not_watch(self, inputs: Iterable[Any], widths: tuple[int, ...]) -> str | None:
+    def why_not_watch(
+        self, inputs: Iterable[Any], widths: tuple[int, ...], module: tuple[Any, ...]
+    ) -> str | None:
         """Of a module that may write attention out, and is about to run on these inputs."""
-        return why_short_inputs(inputs, widths, self.precision, self.backend)
+        shapes, is_cpu = [], None
+        try:
+            for x in inputs:
+                if isinstance(x, Tensor):
+                    if is_cpu is None:
+                        if not x.is_floating_point():
+                            return None
+                        is_cpu = x.is_cpu
+                    shapes.append(x.shape)
+            if is_cpu is None:
+                return None
+            short = why_short_inputs(widths, 0, is_cpu, self.precision, self.backend, *shapes)
+        except (RuntimeError, TypeError):  # A nested tensor has no shape, a symbolic one no hash.
+            return None
+        if short or not (module and (heads := stated_heads(module[0]))):
+            return short
+        return why_short_inputs(widths, heads, is_cpu, self.precision, self.backend, *shapes)
 
     def foresee(self, query: Tensor, key: Tensor) -> tuple[str | None, bool]:
         """Why no kernel would take attention on these, and whether that deserves a warning."""

@@ -16,12 +16,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from attn8.intercept.fused import ShortCall, short_call
+from attn8.intercept.fused import short_call
 from attn8.intercept.mode import Interceptor, run_at
 from attn8.intercept.outline import Outline
 from attn8.intercept.site import Site, this_thread
 from attn8.linear.weights import forget
-from attn8.torch_private import REPLICATE, is_compiled, layer_without_pre_hook, remove_pre_hook
+from attn8.torch_private import (
+    REPLICATE,
+    is_compiled,
+    layer_without_pre_hook,
+    mode_count,
+    remove_pre_hook,
+)
 
 Forward = Callable[..., Any]
 
@@ -74,7 +80,7 @@ class ClassForward:
         attributes = vars(module)
         self._class, self._attributes = type(module), attributes
         self._namespaces = [vars(base) for base in self._class.__mro__]
-        self._module = weakref.ref(module, lambda _: _let_go(attributes))
+        self._module = weakref.ref(module, functools.partial(_let_go, attributes))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ClassForward, (self.module(),)
@@ -101,7 +107,7 @@ class ClassForward:
         return replica
 
 
-def _let_go(attributes: dict[str, Any]) -> None:
+def _let_go(attributes: dict[str, Any], _: object) -> None:
     for name in ("forward", REPLICATE):
         attributes.pop(name, None)
 
@@ -270,41 +276,35 @@ def _run_eagerly(
             wrapping.outline = outline_of(module[0])
         elif wrapping.outline.differs_from(module[0]):
             wrapping.cover_again(module[0])
+    calls, watches, short = this_thread.calls, wrapping.watches, None
+    shapes: tuple[Any, ...] = ((), (), ())
     is_fusable = module and (wrapping.is_multi_head or wrapping.is_torch_encoder_layer)
     if is_fusable and (call := short_call(forward, module[0], args, kwargs)):
-        return _run_fused(wrapping, call, forward, module[0], args, kwargs)
-    if wrapping.is_torch_encoder_layer and args and args[0].is_nested:
+        (site, short, shapes), watches = call, False
+        if wrapping.is_torch_encoder_layer:
+            module = (layer_without_pre_hook(module[0], keep_unfused),)
+    elif wrapping.is_torch_encoder_layer and args and args[0].is_nested:
         items = [
             _run_eagerly(wrapping, site, forward, module, (x[None], *args[1:]), kwargs)[0]
             for x in args[0].unbind()
         ]
         return torch.nested.as_nested_tensor(items)
-    calls, watches, short = this_thread.calls, wrapping.watches, None
-    if wrapping.widths is not None and not watches:
-        short = site.why_not_watch((*args, *kwargs.values()), wrapping.widths)
+    elif wrapping.widths is not None and not watches:
+        short = site.why_not_watch((*args, *kwargs.values()), wrapping.widths, module)
         watches = short is None
-    result = run_at(site if watches else None, forward, (*module, *args), kwargs)
-    if this_thread.calls != calls or (short and not wrapping.writes_out):
+    if watches or mode_count():
+        result = run_at(site if watches else None, forward, (*module, *args), kwargs)
+    else:
+        result = forward(*module, *args, **kwargs)
+    has_counted = this_thread.calls != calls
+    if short and not has_counted and (is_fusable or wrapping.writes_out):
+        site.note_short(short, shapes)
+    if short or has_counted:
         site.caller.notices.met_attention = True
-    elif short:
-        site.note_short(short)
     elif wrapping.writes_out:
         site.miss(_WRITTEN_OUT.format(wrapping.writes_out))
     is_idle = wrapping.is_root and not site.caller.notices.met_attention
     # Compiled parts may run graphs that another model compiled, and on a GPU they count no calls.
     if is_idle and not (module and any(map(is_compiled, module[0].modules()))):
         site.caller.expect_attention()
-    return result
-
-
-def _run_fused(
-    wrapping: Wrapping, call: ShortCall, forward: Forward, module: Any, args: Any, kwargs: Any
-) -> Any:
-    if wrapping.is_torch_encoder_layer:
-        module = layer_without_pre_hook(module, keep_unfused)
-    calls = this_thread.calls
-    result = run_at(None, forward, (module, *args), kwargs)
-    if this_thread.calls == calls:  # Or else torch has left the path, for reasons of its own.
-        call.site.note_short(call.reason, call.shapes)
-    call.site.caller.notices.met_attention = True
     return result
