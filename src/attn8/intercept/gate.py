@@ -55,10 +55,8 @@ def input_widths(module: nn.Module) -> tuple[int, ...]:
 
 def stated_heads(module: nn.Module) -> int:
     """Zero if no attribute gives their number."""
-    counts = (
-        x for name, x in vars(module).items() if type(x) is int and _HEAD_COUNT.fullmatch(name)
-    )
-    return max(counts, default=0)
+    numbers = [(name, x) for name, x in vars(module).items() if type(x) is int]
+    return max((x for name, x in numbers if _HEAD_COUNT.fullmatch(name)), default=0)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -66,15 +66,12 @@ class Interceptor(TorchFunctionMode):
         else:
             if self.shadow is not None:
                 self.shadow.forget_all()
-            if func in WATCHED and (out := self._watch(func, args, kwargs or {})) is not None:
-                return out
+            site = self.site
+            if func in WATCHED and site and site.takes_written_out and not _handing.back:
+                self.watcher = self.watcher or Watcher(site)
+                if (out := self.watcher.call(func, args, kwargs or {})) is not None:
+                    return out
         return func(*args, **kwargs) if kwargs else func(*args)
-
-    def _watch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
-        if self.site is None or _handing.back or not self.site.takes_written_out:
-            return None
-        self.watcher = self.watcher or Watcher(self.site)
-        return self.watcher.call(function, args, kwargs)
 
     def stop(self) -> None:
         self.site = None

@@ -68,11 +68,11 @@ def sizes_of(call: Call) -> Sizes | None:
     equation, factors = _factors(call)
     if len(factors) != 2 or not all(isinstance(x, Tensor) for x in factors):
         return None
-    return _sizes(equation, factors[0].shape, factors[1].shape)
+    return sizes_by_shape(equation, factors[0].shape, factors[1].shape)
 
 
 @functools.lru_cache(maxsize=1024)
-def _sizes(equation: str | None, left: torch.Size, right: torch.Size) -> Sizes | None:
+def sizes_by_shape(equation: str | None, left: torch.Size, right: torch.Size) -> Sizes | None:
     labels = _labels(equation, len(left), len(right))
     if labels is None:
         return None

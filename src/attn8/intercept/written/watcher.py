@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
+from types import NoneType
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from attn8.intercept.deferred import computed
 from attn8.intercept.site import Site, this_thread
 from attn8.intercept.written.ending import attention_of
 from attn8.intercept.written.formula import Formula, begin, snapshot
-from attn8.intercept.written.products import Sizes, product_of, sizes_of
+from attn8.intercept.written.products import Sizes, product_of, sizes_by_shape, sizes_of
 from attn8.intercept.written.scores import (
     NOT_FOLLOWED,
     Scores,
@@ -27,6 +28,7 @@ from attn8.intercept.written.vocabulary import FUNCTIONS, PRODUCTS, bind
 from attn8.torch_private import is_traced, view_base
 
 WATCHED = frozenset(x for x, (name, _) in FUNCTIONS.items() if name in (*PRODUCTS, "softmax"))
+_ARGUMENTS = {"matmul": 2, "baddbmm": 3, "einsum": 3}  # Where the last two are the factors.
 _MOST_CANDIDATES = 8
 _TRACED = "its written-out attention runs under a tracer, a transform or a CUDA graph's capture"
 
@@ -40,6 +42,7 @@ class _Candidate:
     reason: str
     is_remarkable: bool = True
     is_normalised: bool = False
+    is_short: bool = False
 
     @property
     def site(self) -> Site | None:
@@ -57,12 +60,15 @@ class Watcher:
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """None if the function is to run itself."""
+        name = FUNCTIONS[function][0]
+        if self.site is None or self._passes(self.site, name, args):
+            return None
         tensors = tensors_in(args, kwargs)
-        if self.site is None or any(x.is_nested for x in tensors):
+        if any(x.is_nested for x in tensors):
             return None
         if is_traced() and any(type(x.numel()) is not int for x in tensors):
             return None
-        if FUNCTIONS[function][0] == "softmax":
+        if name == "softmax":
             if tensors and (candidate := self._candidates.get(tensors[0].numel())):
                 candidate.is_normalised = True
             return None
@@ -74,6 +80,35 @@ class Watcher:
         if any(is_pending(x) and x.formula and x.formula.is_weights for x in tensors):
             return None
         return self._score(self.site, function, *mapped(computed, args, kwargs))
+
+    def _passes(self, site: Site, name: str, args: Any) -> bool:
+        """Takes note of a step of short attention in its usual spelling, at the least cost."""
+        candidates = self._candidates
+        if name == "softmax":
+            size = args[0].numel() if args and type(args[0]) is Tensor else None
+            if type(size) is int and size in candidates:
+                candidates[size].is_normalised = True
+            return type(size) is int
+        if len(args) != _ARGUMENTS[name] or not type(args[-2]) is type(args[-1]) is Tensor:
+            return False
+        equation, left, right = args[0] if name == "einsum" else None, args[-2], args[-1]
+        if left.is_nested or right.is_nested:
+            return False
+        for size in (left.numel(), right.numel()):
+            if type(size) is not int:  # It is being traced.
+                return False
+            if (candidate := candidates.get(size)) is not None and candidate.is_normalised:
+                if candidate.is_short:
+                    site.note_short(candidates.pop(size).reason, candidate.shapes)
+                return candidate.is_short
+        shapes = left.shape, right.shape
+        # A matrix may be a layer's weight.
+        is_batched = len(shapes[0]) > 2 < len(shapes[1]) and type(equation) in (str, NoneType)
+        sizes = sizes_by_shape(equation, *shapes) if is_batched else None
+        short = sizes and site.why_not_follow(sizes[0], sizes[1][2], left.is_cpu)
+        if sizes and short:
+            self._expect(sizes, short, False).is_short = True
+        return bool(short)
 
     def _weigh(
         self, site: Site, candidate: _Candidate, function: Any, args: Any, kwargs: Any
