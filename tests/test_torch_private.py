@@ -62,6 +62,29 @@ def test_multi_head_body_shows_its_sdpa():
     torch.testing.assert_close(out, layer(x, x, x)[0])
 
 
+def test_multi_head_body_around():
+    layer, x = nn.MultiheadAttention(4, 1), torch.randn(3, 1, 4)
+    weights = (layer.in_proj_weight, layer.in_proj_bias, None, None, False, 0.0)
+    body = private.multi_head_body_around(lambda query, *_: torch.zeros_like(query))
+    out, _ = body(x, x, x, 4, 1, *weights, *layer.out_proj.parameters(), need_weights=False)
+    assert not out.any()
+
+
+def test_children_by_name():
+    layer = nn.MultiheadAttention(4, 1)
+    assert private.children_by_name(layer) == {"out_proj": layer.out_proj}
+
+
+def test_layer_without_pre_hook():
+    layer = nn.TransformerEncoderLayer(4, 2, 4)
+    layer.register_forward_pre_hook(print)
+    layer.register_forward_pre_hook(max)
+    twin = private.layer_without_pre_hook(layer, print)
+    assert [*twin._forward_pre_hooks.values()] == [max]
+    assert [*layer._forward_pre_hooks.values()] == [print, max]
+    assert twin._sa_block.__self__ is twin._ff_block.__self__ is layer
+
+
 def test_run_while_tracing():
     runs = []
 

@@ -3,6 +3,7 @@
 import sys
 import types
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -39,6 +40,8 @@ def multi_head_body_around(sdpa: Callable[..., Any]) -> Callable[..., Any]:
     names = multi_head_body.__globals__ | {"scaled_dot_product_attention": sdpa}
     return types.FunctionType(multi_head_body.__code__, names, argdefs=multi_head_body.__defaults__)
 
+
+children_by_name: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
 
 # What nn.DataParallel calls on each module to copy it.
 REPLICATE = "_replicate_for_data_parallel"

@@ -9,6 +9,7 @@ from attn8.backends.cpu import NO_KERNELS
 from attn8.dispatch.record import BY_CHOICE
 from attn8.intercept.gate import why_short_to_unfuse
 from attn8.intercept.site import Site
+from attn8.torch_private import children_by_name
 
 # Its site, the reason, and the shapes of its operands.
 ShortCall = tuple[Site, str, tuple[tuple[int, ...], ...]]
@@ -27,14 +28,15 @@ def short_call(forward: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> 
         has_position = len(args) > _NEED_WEIGHTS
         wants_weights = args[_NEED_WEIGHTS] if has_position else kwargs.get("need_weights", True)
     elif code is _LAYER_CODE:
-        # The fused layer would pass over linear layers that run in 8 bits.
-        if "_attn8" in vars(module.linear1) or "_attn8" in vars(module.linear2):
-            return None
+        parts = children_by_name(module)
+        for name in ("linear1", "linear2"):  # The fused layer would not run them in 8 bits.
+            if (linear := parts.get(name)) is not None and "_attn8" in vars(linear):
+                return None
         query = key = args[0] if args else kwargs.get("src")
-        module, wants_weights = module.self_attn, False
+        module, wants_weights = parts.get("self_attn"), False
     else:
         return None
-    wrapping = vars(module).get("_attn8")
+    wrapping = getattr(module, "_attn8", None)
     site = wrapping.site if wrapping is not None and wrapping.is_multi_head else None
     # Other kinds of site measure every call.
     if type(site) is not Site or type(query) not in _PLAIN or type(key) not in _PLAIN:

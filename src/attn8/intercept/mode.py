@@ -30,6 +30,7 @@ from attn8.torch_private import (
     push_mode,
 )
 
+NO_SUBCLASSES = "it takes no nested tensor or tensor subclass"
 _multi_head = functional.multi_head_attention_forward
 _HEADS, _NEED_WEIGHTS = 4, 15  # Positions among its arguments.
 _OPERANDS = ("query", "key", "value")
@@ -88,7 +89,7 @@ def _run_sdpa(site: Site, args: Any, kwargs: dict[str, Any]) -> Any:
     if site.passes(*operands):
         pass
     elif any(_has_its_own_attention(x) for x in (*args, *kwargs.values())):
-        site.decline("it takes no nested tensor or tensor subclass", ((), (), ()))
+        site.decline(NO_SUBCLASSES, ((), (), ()))
     elif (out := site.attend(*args, **kwargs)) is not None:
         return out
     return hand_back(builtin_sdpa, args, kwargs)

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from attn8.intercept.fused import short_call
-from attn8.intercept.mode import Interceptor, run_at
+from attn8.intercept.mode import NO_SUBCLASSES, Interceptor, run_at
 from attn8.intercept.outline import Outline
 from attn8.intercept.site import Site, this_thread
 from attn8.linear.weights import forget
@@ -283,12 +283,15 @@ def _run_eagerly(
         (site, short, shapes), watches = call, False
         if wrapping.is_torch_encoder_layer:
             module = (layer_without_pre_hook(module[0], keep_unfused),)
-    elif wrapping.is_torch_encoder_layer and args and args[0].is_nested:
+    elif wrapping.is_torch_encoder_layer and args and _is_nested(args[0]):
         items = [
             _run_eagerly(wrapping, site, forward, module, (x[None], *args[1:]), kwargs)[0]
             for x in args[0].unbind()
         ]
         return torch.nested.as_nested_tensor(items)
+    elif wrapping.is_multi_head and _is_nested(args[0] if args else kwargs.get("query")):
+        site.decline(NO_SUBCLASSES, shapes)
+        watches = False  # Only the fused path takes it.
     elif wrapping.widths is not None and not watches:
         short = site.why_not_watch((*args, *kwargs.values()), wrapping.widths, module)
         watches = short is None
@@ -308,3 +311,7 @@ def _run_eagerly(
     if is_idle and not (module and any(map(is_compiled, module[0].modules()))):
         site.caller.expect_attention()
     return result
+
+
+def _is_nested(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.is_nested
