@@ -23,8 +23,8 @@ def short_call(forward: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> 
     """The attention that this forward is about to run, if it is torch's own and cannot gain."""
     code = getattr(forward, "__globals__", None)
     if code is _ATTENTION_CODE:
-        query = args[0] if args else kwargs.get("query")
-        key = args[1] if len(args) > 1 else kwargs.get("key")
+        query: Any = args[0] if args else kwargs.get("query")
+        key: Any = args[1] if len(args) > 1 else kwargs.get("key")
         has_position = len(args) > _NEED_WEIGHTS
         wants_weights = args[_NEED_WEIGHTS] if has_position else kwargs.get("need_weights", True)
     elif code is _LAYER_CODE:
