@@ -162,7 +162,7 @@ class Site:
             return BY_CHOICE
         return why_short_to_follow(query, keys, is_cpu, self.precision, self.backend)
 
-    def note_short(self, reason: str, shapes: tuple[Any, ...] = ((), (), ())) -> None:
+    def note_short(self, reason: str, shapes: tuple[Any, ...]) -> None:
         this_thread.calls += 1
         if reason is BY_CHOICE:
             note_exact(None, map(_shape, shapes), self.caller)

@@ -61,16 +61,15 @@ class Watcher:
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """None if the function is to run itself."""
         name = FUNCTIONS[function][0]
+        if name == "softmax":
+            self._note_softmax(args or tensors_in(args, kwargs))
+            return None
         if self.site is None or self._passes(self.site, name, args):
             return None
         tensors = tensors_in(args, kwargs)
         if any(x.is_nested for x in tensors):
             return None
         if is_traced() and any(type(x.numel()) is not int for x in tensors):
-            return None
-        if name == "softmax":
-            if tensors and (candidate := self._candidates.get(tensors[0].numel())):
-                candidate.is_normalised = True
             return None
         for x in tensors:
             candidate = self._candidates.get(x.numel())
@@ -81,14 +80,15 @@ class Watcher:
             return None
         return self._score(self.site, function, *mapped(computed, args, kwargs))
 
+    def _note_softmax(self, operands: Any) -> None:
+        if operands and isinstance(scores := operands[0], Tensor) and not scores.is_nested:
+            size = scores.numel()
+            if type(size) is int and size in self._candidates:  # A traced size has no hash.
+                self._candidates[size].is_normalised = True
+
     def _passes(self, site: Site, name: str, args: Any) -> bool:
-        """Takes note of a step of short attention in its usual spelling, at the least cost."""
+        """Takes note of a product of short attention in its usual spelling, at the least cost."""
         candidates = self._candidates
-        if name == "softmax":
-            size = args[0].numel() if args and type(args[0]) is Tensor else None
-            if type(size) is int and size in candidates:
-                candidates[size].is_normalised = True
-            return type(size) is int
         if len(args) != _ARGUMENTS[name] or not type(args[-2]) is type(args[-1]) is Tensor:
             return False
         equation, left, right = args[0] if name == "einsum" else None, args[-2], args[-1]
