@@ -85,3 +85,37 @@ def test_check_skips_what_it_cannot_read_and_writes_its_page(capsys):
     assert "on 2 of your inputs" in printed
     assert ("&lt;b&gt;.png" in page, "<b>" in page, page.count("data:image/png")) == (1, 0, 1)
     assert attn8_command("check", "model", "absent.png") == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "precious"),
+    [
+        ("check model images --out images/notes.md", "images/notes.md"),
+        ("check model model/../images/notes.md --out images/notes.md", "images/notes.md"),
+        ("check model links --out images/notes.md", "images/notes.md"),
+        ("check model images --out model/README.md", "model/README.md"),
+        ("eval embeddings out/items.csv --model model --out out", "out/items.csv"),
+        ("eval vision images --model model --out images", "images/items.csv"),
+        ("eval layers --model model --save-plan model/config.json", "model/config.json"),
+        ("bench model model --fresh --out model/config.json", "model/config.json"),
+        ("bench run sweep.toml --fresh --out images/../sweep.toml", "sweep.toml"),
+        ("report r.md --out r.md", "r.md"),
+        ("demo --image images/0.png --out links/../images/0.png", "images/0.png"),
+    ],
+)
+def test_no_command_overwrites_its_input(capsys, command, precious):
+    file = Path(precious)
+    file.parent.mkdir(exist_ok=True)
+    if not file.exists():
+        file.write_text('[[kernel]]\nshape = "1,1,64,64,64"\n')
+    Path("links").mkdir()
+    Path("links/notes.md").symlink_to("../images/notes.md")
+    before = file.read_bytes()
+    assert attn8_command(*command.split()) == 2
+    assert "is an input" in capsys.readouterr().err
+    assert file.read_bytes() == before
+
+
+def test_check_replaces_its_own_page_in_an_input_folder(monkeypatch):
+    monkeypatch.chdir("images")
+    assert [attn8_command("check", "../model", ".", "--precision", "int8") for _ in "12"] == [0, 0]

@@ -5,6 +5,8 @@ import typer
 from rich.progress import Progress, TextColumn
 from typer import Option
 
+from attn8.cli.outputs import refuse_overwriting
+
 if TYPE_CHECKING:
     from attn8.bench.config import Config
 
@@ -155,7 +157,20 @@ def run(
     """Run a sweep, or resume one."""
     from attn8.bench.config import load_config
 
-    _run(load_config(config), out or config.with_suffix(".result.json"), fresh, out is None)
+    loaded, path = load_config(config), out or config.with_suffix(".result.json")
+    if fresh or not _is_unfinished(config):
+        refuse_overwriting([path], [config])
+    _run(loaded, path, fresh, out is None)
+
+
+def _is_unfinished(path: Path) -> bool:
+    """Such a result may be resumed in place."""
+    from attn8.measure.results import load_result
+
+    try:
+        return not load_result(path).get("complete")
+    except ValueError:
+        return False
 
 
 def _given(**settings: Any) -> dict[str, Any]:
@@ -173,6 +188,8 @@ def _run(config: "Config", out: Path | None, fresh: bool, is_default: bool = Fal
     from attn8.measure.report import as_text
     from attn8.measure.results import keeping_the_last
 
+    models = [getattr(x, "name", None) or getattr(x, "activations", None) for x in config.cases()]
+    refuse_overwriting([out], models, is_default)
     columns = TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:]
     try:
         with Progress(*columns, transient=True) as progress:

@@ -4,6 +4,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from attn8.cli.bench import Dtype
+from attn8.cli.outputs import refuse_overwriting
+
+_PAGE = Path("attn8-check.html")
 
 
 def check(
@@ -21,7 +24,7 @@ def check(
     plan: str | None = None,
     dtype: Dtype = "float32",
     device: str = "cpu",
-    out: Annotated[Path, Option(help="The page to write.")] = Path("attn8-check.html"),
+    out: Annotated[Path, Option(help="The page to write.")] = _PAGE,
 ) -> None:
     """Say whether attn8 helps a transformers model on your texts, images or sound."""
     from attn8.advice.check import check as check_job
@@ -30,8 +33,7 @@ def check(
     from attn8.quality.checking import load_job, page_of
 
     check_format(out)
-    if any(out.resolve() == Path(x).absolute() for x in inputs or []):
-        raise ValueError(f"--out {out} is an input; name a new file")
+    refuse_overwriting([out], [name, plan, *(inputs or [])], is_default=out == _PAGE)
     usable_device(device)
     job = load_job(name, inputs or [], length, known_name("dtype", dtype, DTYPES), device)
     options: dict[str, Any] = {"precision": precision and precision.lower(), "plan": plan}

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from attn8.cli.outputs import refuse_overwriting
 from attn8.dispatch.attention import attention
 from attn8.dispatch.record import Calls, record
 from attn8.measure.hub import ModelUnavailableError
@@ -30,8 +31,9 @@ def demo(
         raise ValueError(
             f"--size {size} is no multiple of the 14-pixel patch; try {size - size % 14}"
         )
-    if out.is_dir() or (image is not None and out.resolve() == image.resolve()):
-        raise ValueError(f"--out {out} is a folder or the input; name a new PNG file")
+    if out.is_dir():
+        raise ValueError(f"--out {out} is a folder; name a new PNG file")
+    refuse_overwriting([out], [image])
     try:
         from attn8.measure.samples import load_photograph
         from attn8.quality import demo as dinov2

@@ -9,6 +9,7 @@ from rich.progress import Progress
 from typer import Argument, Option
 
 from attn8.cli.bench import Fresh, Tests, Tolerance
+from attn8.cli.outputs import refuse_overwriting
 from attn8.measure.arms import PRECISIONS, check_name, own_options, with_tolerance
 from attn8.measure.report import as_text, write_report
 from attn8.measure.results import Result, keeping_the_last
@@ -75,6 +76,7 @@ def images(
     generation = Generation(
         prompts, num_prompts, debug_prompt, steps, height, width, seed, compiled, fuse_rope
     )
+    _keep_inputs(out, "images", settings, prompts)
     _run(lambda: images_task(settings, generation, out), settings, out, fresh, fail_if)
 
 
@@ -105,6 +107,7 @@ def text(
     from attn8.quality.text import text_task
 
     settings = Settings(model, baseline, _arms(test, tolerance), dtype, device, warmup, plan)
+    _keep_inputs(out, "text", settings, file)
     _run(
         lambda: text_task(settings, file, dataset, length or [], windows),
         settings,
@@ -140,6 +143,7 @@ def embeddings(
     from attn8.quality.embeddings import embeddings_task
 
     settings = Settings(model, baseline, _arms(test, tolerance), dtype, device, warmup, plan)
+    _keep_inputs(out, "embeddings", settings, file)
     load = partial(embeddings_task, settings, file, length, batch, pooling)
     _run(load, settings, out, fresh, fail_if)
 
@@ -166,6 +170,7 @@ def vision(
     from attn8.quality.vision import vision_task
 
     settings = Settings(model, baseline, _arms(test, tolerance), dtype, device, warmup, plan)
+    _keep_inputs(out, "vision", settings, *(files or []))
     _run(lambda: vision_task(settings, files or [], size), settings, out, fresh, fail_if)
 
 
@@ -188,6 +193,7 @@ def speech(
     from attn8.quality.speech import speech_task
 
     settings = Settings(model, baseline, _arms(test, tolerance), dtype, device, warmup, plan)
+    _keep_inputs(out, "speech", settings, *(files or []))
     _run(lambda: speech_task(settings, files or []), settings, out, fresh, fail_if)
 
 
@@ -218,6 +224,8 @@ def layers(
         if list(own_options(precision) or ()) != ["tolerance"]:
             check_name("precision", precision, PRECISIONS)
     settings = Settings(model, "sdpa", tests, dtype, device)
+    _keep_inputs(out, "layers", settings, file)
+    refuse_overwriting([save_plan], [model, file])
     thresholds = [Threshold(each) for each in fail_if or []]
     for threshold in thresholds:
         threshold.check_metric(["error_percent", "cosine", "sqnr_db"])
@@ -235,6 +243,12 @@ def layers(
 
 def _if_default(out: Path, kind: str) -> Path | None:
     return out if out == Path(f"attn8-eval-{kind}") else None
+
+
+def _keep_inputs(out: Path, kind: str, settings: Settings, *inputs: Path | str | None) -> None:
+    written = [out / name for name in ("results.json", "report.html", "items.csv")]
+    is_default = _if_default(out, kind) is not None
+    refuse_overwriting(written, [settings.model, settings.plan, *inputs], is_default)
 
 
 def _arms(tests: list[str] | None, tolerance: float | None) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from attn8.cli.outputs import refuse_overwriting
 from attn8.measure.report import as_text, write_report
 from attn8.measure.results import load_result
 
@@ -16,6 +17,7 @@ def report(
     ] = None,
 ) -> None:
     """Print a result, and write it as Markdown, CSV or a page."""
+    refuse_overwriting(out or [], [result])
     loaded = load_result(result)
     with _blaming(result):
         if loaded["kind"] == "bench":
