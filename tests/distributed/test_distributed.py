@@ -19,11 +19,12 @@ LOOPBACK = {
 }
 
 
+@pytest.mark.parametrize("script", ["ranks.py", "diffusers_ranks.py"])
 @pytest.mark.parametrize("size", [2, 3])
-def test_ranks_match_one_process_fail_clearly_and_exit(tmp_path, size):
+def test_ranks_match_one_process_fail_clearly_and_exit(tmp_path, size, script):
     environment = os.environ | LOOPBACK | {"PYTHONPATH": str(HERE.parent)}
     commands = [
-        [sys.executable, HERE / "ranks.py", tmp_path / "store", str(rank), str(size)]
+        [sys.executable, HERE / script, tmp_path / "store", str(rank), str(size)]
         for rank in range(size)
     ]
     ranks = [

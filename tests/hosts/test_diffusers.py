@@ -1,14 +1,37 @@
+import copy
+
 import diffusers
 import pytest
 import torch
 
 import attn8
+import attn8.integrations.diffusers
+from attn8.numerics.metrics import relative_error
 from models import check_apply, flux_inputs, tiny_flux
 
 
 def test_flux():
     model, inputs = tiny_flux(), flux_inputs()
     assert len(check_apply(model, lambda: model(**inputs).sample)) == 2
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@torch.no_grad()
+def test_the_backend_named_attn8_runs_alone_or_as_apply_says(compiled):
+    model, inputs = tiny_flux(), flux_inputs()
+    want = model(**inputs).sample
+    model.set_attention_backend("attn8")
+
+    def precisions(model):
+        torch.compiler.reset()
+        run = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+        with attn8.record() as calls:
+            assert relative_error(run(**inputs).sample, want) < 0.01
+        return [call.precision for call in calls]
+
+    assert len(precisions(copy.deepcopy(model))) == 2
+    attn8.apply(model, precision="int16", backend="cpu", skip="single_transformer_blocks.*")
+    assert [x for x in precisions(model) if x != "exact"] == ["int16"]
 
 
 def test_wan():

@@ -123,6 +123,14 @@ def hand_back(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -
         _handing.back = False
 
 
+def active_site() -> Site | None:
+    """That of the innermost applied module or `enabled` block, in compiled code too."""
+    for index in range(mode_count() - 1, -1, -1):
+        if type(mode := mode_at(index)) is Interceptor:
+            return mode.site
+    return None
+
+
 def module_site() -> Site | None:
     """That of the applied module which is running eagerly, if attention is watched for there."""
     if torch.compiler.is_compiling() or _handing.back or not mode_count():
