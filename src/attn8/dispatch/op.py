@@ -16,15 +16,18 @@ _OPTIONS = tuple(each for each in OPTIONS if each.schema is not None)
 
 # The options have defaults, so that a program saved before one was added still loads.
 _library = torch.library.Library("attn8", "DEF")
-_library.define(
-    "attention(Tensor query, Tensor key, Tensor value, "
+_SCHEMA = (
+    "(Tensor query, Tensor key, Tensor value, "
     "Tensor? query_descale, Tensor? key_descale, Tensor? value_descale, "
     "SymInt[] blocks, SymInt[] zero_points, str? backend, Tensor? module, "
     "ScalarType out_dtype, str precision, float? scale, "
     + ", ".join(f"{each.schema} {each.name}={each.default}" for each in _OPTIONS)
-    + ") -> (Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+    + ") -> (Tensor, Tensor)"
 )
+_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
+_library.define(f"attention{_SCHEMA}", tags=_TAGS)
+# The same, for calls that may read results on the host. A CUDA graph cannot replay that.
+_library.define(f"attention_with_sync{_SCHEMA}", tags=(*_TAGS, torch.Tag.cudagraph_unsafe))
 
 
 def is_needed(problem: Problem) -> bool:
@@ -41,7 +44,11 @@ def run(problem: Problem, backend: str | None, caller: Caller | None) -> Tensors
     # A CPU tensor among a GPU graph's inputs would keep it from being captured.
     tag = caller.tag if caller is not None and problem.device.type == "cpu" else None
     query, key, value = problem.operands
-    return torch.ops.attn8.attention.default(  # type: ignore[no-any-return]
+    may_sync = problem.tolerance is not None or problem.query_offsets is not None
+    operator = torch.ops.attn8.attention
+    if may_sync and problem.device.type != "cpu":
+        operator = torch.ops.attn8.attention_with_sync
+    return operator.default(  # type: ignore[no-any-return]
         query.data, key.data, value.data,
         query.descale, key.descale, value.descale,
         [query.block, key.block, value.block],
@@ -78,5 +85,6 @@ def _fake_attention(*arguments: Any) -> Tensors:
     return _unpack(arguments)[0].outputs.allocate()
 
 
-_library.impl("attention", _attention, "CompositeExplicitAutograd")
-torch.library.register_fake("attn8::attention", _fake_attention, lib=_library)
+for _name in ("attention", "attention_with_sync"):
+    _library.impl(_name, _attention, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attn8::{_name}", _fake_attention, lib=_library)

@@ -5,16 +5,29 @@ from collections.abc import Callable
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from attn8.numerics.sdpa import is_on_gpu
 from attn8.spec.problem import Problem
 from attn8.torch_private import in_forward_differentiation, is_jit_tracing, is_traced
 
-_SCORES_PER_BLOCK = 2**22
+SCORES_PER_CPU_BLOCK = 2**22
+_SCORES_PER_GPU_BLOCK = 2**26
 _FEWEST_ROWS = 32
 # A block under a window computes its height in hidden keys for each query.
 _ROWS_UNDER_A_WINDOW = 256
 
 
-def blocks(problem: Problem) -> list[tuple[slice, slice]]:
+def scores_per_block(problem: Problem, through_sdpa: bool = False) -> int:
+    """Enough to fill the device. On a GPU, SDPA holds only the mask, which heads may share."""
+    query, mask = problem.query.data, problem.mask
+    if not is_on_gpu(query):
+        return SCORES_PER_CPU_BLOCK
+    if not through_sdpa or query.dtype == torch.float64:
+        return _SCORES_PER_GPU_BLOCK
+    masks = 1 if mask is None else max(1, mask.shape[0] * mask.shape[1])
+    return _SCORES_PER_GPU_BLOCK * query.shape[0] * query.shape[1] // masks
+
+
+def blocks(problem: Problem, most_scores: int = SCORES_PER_CPU_BLOCK) -> list[tuple[slice, slice]]:
     """Ranges of queries, each with the keys that its band touches."""
     batch, heads, queries, _ = problem.query.data.shape
     if torch.compiler.is_compiling() or is_jit_tracing():
@@ -22,7 +35,7 @@ def blocks(problem: Problem) -> list[tuple[slice, slice]]:
     left, right, span, most_rows = problem.left, problem.right, problem.keys, queries
     if left is not None and right is not None:
         span, most_rows = min(span, left + right + _ROWS_UNDER_A_WINDOW), _ROWS_UNDER_A_WINDOW
-    height = max(_FEWEST_ROWS, min(most_rows, _SCORES_PER_BLOCK // max(1, batch * heads * span)))
+    height = max(_FEWEST_ROWS, min(most_rows, most_scores // max(1, batch * heads * span)))
 
     def keys_of(first: int, end: int) -> slice:
         # One key at least: SDPA gives zeros for a row whose keys are hidden.
@@ -37,10 +50,10 @@ def blocks(problem: Problem) -> list[tuple[slice, slice]]:
 
 
 def by_block(
-    problem: Problem, attend: Callable[[slice, slice], tuple[torch.Tensor, ...]]
+    problem: Problem, attend: Callable[[slice, slice], tuple[torch.Tensor, ...]], most_scores: int
 ) -> tuple[torch.Tensor, ...]:
     """Joins the results of the blocks along the queries."""
-    parts = blocks(problem)
+    parts = blocks(problem, most_scores)
     if len(parts) == 1:
         return attend(*parts[0])
     if problem.needs_gradients and not (is_traced() or in_forward_differentiation()):

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import torch
 
-from attn8.numerics.blocks import by_block, mask_of
+from attn8.numerics.blocks import SCORES_PER_CPU_BLOCK, by_block, mask_of, scores_per_block
 from attn8.numerics.inputs import float_inputs, sequences
-from attn8.numerics.sdpa import for_flash, nan_may_be_misplaced, sdpa
+from attn8.numerics.sdpa import for_flash, is_on_gpu, nan_may_be_misplaced, sdpa
 from attn8.spec.options import why_not_honoured
 from attn8.spec.problem import Problem, compact
 
@@ -39,13 +39,29 @@ def exact(problem: Problem, *, may_read_values: bool = False) -> Result:
             out = out[..., : value.shape[3]]
         if not (may_read_values and nan_may_be_misplaced(query, key, out, problem.hides_keys)):
             return out, None
-    query, key, value = float_inputs(problem, torch.promote_types(dtype, torch.float32))
+    return _written_out_in_floats(problem, scores_per_block(problem))
+
+
+def unfused(problem: Problem) -> Result:
+    """A reference for fused kernels, torch's included. It holds few scores at a time."""
+    if problem.query_offsets is not None:
+        return by_sequence(problem, unfused)
+    return _written_out_in_floats(problem, SCORES_PER_CPU_BLOCK)
+
+
+def _written_out_in_floats(problem: Problem, most_scores: int) -> Result:
+    dtype = torch.promote_types(_working_dtype(problem), torch.float32)
+    query, key, value = float_inputs(problem, dtype)
     if problem.hides_keys:
         # A weight of zero would not hide a value that is not finite, so its key carries the NaN.
         finite = value.isfinite().all(-1, keepdim=True)
         key, value = key.where(finite, torch.nan), value.where(finite, 0.0)
     return written_out(
-        problem, query * problem.scale, key, lambda weights, keys: weights @ value[:, :, keys]
+        problem,
+        query * problem.scale,
+        key,
+        lambda weights, keys: weights @ value[:, :, keys],
+        most_scores,
     )
 
 
@@ -64,6 +80,9 @@ def _working_dtype(problem: Problem) -> torch.dtype:
     for operand in problem.operands:
         own = operand.data.dtype if operand.descale is None else torch.float32
         dtype = dtype if own == dtype else torch.promote_types(dtype, own)
+    if problem.mask is not None and problem.mask.is_floating_point() and is_on_gpu(problem.mask):
+        # Its fused kernels take a mask only in the query's dtype; cuDNN misreads any other.
+        dtype = torch.promote_types(dtype, problem.mask.dtype)
     return dtype
 
 
@@ -77,7 +96,8 @@ def _through_sdpa(
 
     def attend(rows: slice, keys: slice, mask: torch.Tensor | None, causal: bool) -> torch.Tensor:
         if mask is not None and mask.dtype not in (torch.bool, query.dtype):
-            mask = mask.to(torch.promote_types(query.dtype, torch.float32))
+            wide = torch.promote_types(query.dtype, torch.float32)
+            mask = mask.to(query.dtype if is_on_gpu(mask) else wide)
         operands = query[:, :, rows], key[:, :, keys], value[:, :, keys]
         return sdpa(*operands, mask, problem.dropout_p, causal, scale)
 
@@ -89,9 +109,11 @@ def _through_sdpa(
             return attend(whole, whole, mask, False)
         if mask is None and problem.diagonal + problem.right == 0:
             return attend(whole, whole, None, True)
-    return by_block(
-        problem, lambda rows, keys: (attend(rows, keys, mask_of(problem, rows, keys), False),)
-    )[0]
+
+    def attend_block(rows: slice, keys: slice) -> tuple[torch.Tensor]:
+        return (attend(rows, keys, mask_of(problem, rows, keys), False),)
+
+    return by_block(problem, attend_block, scores_per_block(problem, through_sdpa=True))[0]
 
 
 def written_out(
@@ -99,6 +121,7 @@ def written_out(
     scaled_query: torch.Tensor,
     key: torch.Tensor,
     weigh_values: Callable[[torch.Tensor, slice], torch.Tensor],
+    most_scores: int = SCORES_PER_CPU_BLOCK,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Attention step by step. `weigh_values` gets weights [batch, key heads, rows, these keys]."""
     batch, heads, _, width = scaled_query.shape
@@ -116,7 +139,7 @@ def written_out(
         out = weigh_values(weights.reshape(*grouped, span), keys)
         return out.reshape(batch, heads, count, out.shape[-1]), lse
 
-    out, lse = by_block(problem, attend)
+    out, lse = by_block(problem, attend, most_scores)
     return out, lse
 
 

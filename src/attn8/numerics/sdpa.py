@@ -13,6 +13,10 @@ _WIDEST_VECTOR = 16
 _aten_sdpa: Callable[..., torch.Tensor] = torch.ops.aten.scaled_dot_product_attention.default
 
 
+def is_on_gpu(x: torch.Tensor) -> bool:
+    return x.is_cuda
+
+
 def sdpa(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -24,6 +28,9 @@ def sdpa(
 ) -> torch.Tensor:
     """For tensors of four axes, whose key heads divide their query heads."""
     batch, heads, queries, width = query.shape
+    if heads != key.shape[1] and query.dtype == torch.float32 and is_on_gpu(query):
+        # The one fused kernel for float32 cannot share keys; the alternative holds all the scores.
+        key, value = (x.repeat_interleave(heads // key.shape[1], 1) for x in (key, value))
     key_heads = key.shape[1]
     if heads == key_heads:
         out = _aten_sdpa(query, key, value, mask, dropout_p, causal, scale=scale)
@@ -34,6 +41,10 @@ def sdpa(
         out = out.reshape(batch, heads, 1, value.shape[3])
     else:
         out = _aten_sdpa(query, key, value, mask, dropout_p, causal, scale=scale, enable_gqa=True)
+    if mask is not None and is_on_gpu(mask) and mask.numel():
+        # cuDNN gives a mix of the values for a row that sees no key.
+        visible = mask if mask.dtype == torch.bool else mask != -torch.inf
+        out = out.where(visible.any(-1, keepdim=True), 0.0)
     return out
 
 
