@@ -26,7 +26,15 @@ import triton  # noqa: E402
 from attn8.spec.files import write_atomically  # noqa: E402
 
 # Of the time that is left, the most that each stage may take. The tests get the rest.
-TIME_SHARES = {"speed": 0.4, "shares": 0.15, "tiles": 0.3, "defaults": 0.3}
+TIME_SHARES = {
+    "speed": 0.25,
+    "blocks": 0.35,
+    "linears": 0.15,
+    "shares": 0.1,
+    "defaults": 0.15,
+    "tiles": 0.2,
+}
+TESTS = ["tests/gpu", "tests/numerics/test_exact_on_gpus.py", "tests/conformance"]
 MOST_TEST_PROCESSES = 12  # Most of their time goes on compiling.
 
 
@@ -84,7 +92,7 @@ def run_tests(shard: Shard, selection: str) -> None:
     torch.set_num_threads(1)
     os.chdir(ROOT)
     options = ["-p", "no:cacheprovider", "-qq", "--tb=short", "--no-summary", "-k", selection]
-    sys.exit(pytest.main([*options, "tests/gpu", "tests/conformance"], [shard]))
+    sys.exit(pytest.main([*options, *TESTS], [shard]))
 
 
 def finish_within(

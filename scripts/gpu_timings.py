@@ -1,5 +1,6 @@
 """The timings of gpu_check.py. Each stage yields named measurements, which are yet to be taken."""
 
+import copy
 import functools
 import os
 import time
@@ -7,13 +8,15 @@ from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any, NamedTuple
 
+import flux_blocks
 import torch
 
 import attn8
 from attn8.backends.candidates import load_backend
 from attn8.backends.protocol import KernelError
-from attn8.backends.triton import backend, launch, verdict
-from attn8.backends.triton.tiles import Target, Tile
+from attn8.backends.triton import backend, launch, linear, race
+from attn8.backends.triton.compiled import Launch, Launcher
+from attn8.backends.triton.tiles import Target, Tile, target_of
 from attn8.measure.peers import ANYWHERE, ON_GPUS, Inputs, UnavailableError
 from attn8.measure.timing import speedup, time_call
 from attn8.numerics.metrics import relative_error
@@ -22,7 +25,7 @@ from attn8.spec.problem import Problem
 
 IS_REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu") if IS_REHEARSAL else torch.device("cuda", 0)
-ROUNDS, CALLS_PER_ROUND = (1, 1) if IS_REHEARSAL else (9, 3)
+ROUNDS, CALLS_PER_ROUND = (1, 1) if IS_REHEARSAL else (7, 8)
 
 
 class Shape(NamedTuple):
@@ -40,7 +43,9 @@ SHAPES = {
     "video vae": Shape(4, 32, 1797, 64),
     "wan": Shape(1, 12, 32760, 128),
 }
+LINEAR_SHAPES = [(4608, 3072, 3072), (4608, 3072, 12288), (4608, 15360, 3072)]
 if IS_REHEARSAL:
+    LINEAR_SHAPES = [(16, 64, 64)]
     SHAPES = {"rehearsal": Shape(1, 1, 256, 32, causal=True)}
 
 Arms = dict[str, Callable[[], torch.Tensor]]
@@ -79,7 +84,7 @@ def variant(inputs: Inputs, **changes: Any) -> Callable[[], torch.Tensor]:
     target = own_target(problem)._replace(**changes)
 
     def run() -> torch.Tensor:
-        with backend._on(DEVICE):
+        with backend.running_on(DEVICE):
             return launch.run(problem, target)[0]
 
     return run
@@ -115,6 +120,43 @@ def compare(inputs: Inputs, own: Arms) -> dict[str, Any]:
     return figures
 
 
+def beside_the_first(arms: Arms) -> dict[str, Any]:
+    want, *_ = outputs = [arm() for arm in arms.values()]
+    seconds = alternating(arms)
+    first = next(iter(seconds.values()))
+    return {
+        name: {
+            "ms": 1e3 * median(samples),
+            "speedup": speedup(first, samples),
+            "error": relative_error(out, want),
+        }
+        for (name, samples), out in zip(seconds.items(), outputs, strict=True)
+    }
+
+
+def kernel_times(
+    launcher: Launcher, launches: list[Launch], whole: Callable[[], object]
+) -> dict[str, Any]:
+    """Each kernel's time on the device, and the host's for the whole call."""
+    launcher(*launches)
+    ms = {}
+    for each in launches:
+        repeated = lambda each=each: launcher(*[each] * CALLS_PER_ROUND)  # noqa: E731
+        if not IS_REHEARSAL:  # A graph leaves out the host's time.
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                repeated()
+            repeated = graph.replay
+        seconds = median(time_call(repeated, DEVICE) for _ in range(ROUNDS))
+        ms[each.kernel.__name__] = 1e3 * seconds / CALLS_PER_ROUND
+    host = []
+    for _ in range(ROUNDS):
+        start = time.perf_counter()
+        whole()
+        host.append(1e3 * (time.perf_counter() - start))
+    kernels = {name: {"ms": x, "share": x / sum(ms.values())} for name, x in ms.items()}
+    return kernels | {"host": {"ms": median(host)}}
+
+
 def speed() -> Stage:
     """Quantization and the host's time are included."""
 
@@ -125,7 +167,14 @@ def speed() -> Stage:
             precision: functools.partial(own, precision=precision, backend="triton")
             for precision in ("auto", "int8", "fp8")
         }
-        return compare(inputs, arms | {"auto with fp8 values": variant(inputs, fp8_values=True)})
+        return compare(
+            inputs,
+            arms
+            | {
+                "v1": variant(inputs, variant=1),
+                "auto, portable": variant(inputs, has_gluon=False),
+            },
+        )
 
     for name, shape in SHAPES.items():
         for make in (gaussian, spread):
@@ -134,20 +183,15 @@ def speed() -> Stage:
 
 def shares() -> Stage:
     def measure(shape: Shape) -> dict[str, Any]:
-        problem = problem_of(spread(shape))
+        inputs = spread(shape)
+        problem = problem_of(inputs)
         plan = launch.plan_for(problem, own_target(problem))
-        with backend._on(DEVICE):
-            held, launches = plan.packing(problem)
-            launches.append(plan.attending(held)[1])
-            arms = {x.kernel.__name__: functools.partial(plan.launcher, x) for x in launches}
-            for arm in arms.values():
-                arm()
-            ms = {name: 1e3 * median(samples) for name, samples in alternating(arms).items()}
-            start = time.perf_counter()
-            plan.run(plan.pack(problem))
-            host = 1e3 * (time.perf_counter() - start)
-        kernels = {name: {"ms": x, "share": x / sum(ms.values())} for name, x in ms.items()}
-        return kernels | {"host": {"ms": host}}
+        whole = functools.partial(
+            attn8.attention, *inputs.tensors, is_causal=shape.causal, backend="triton"
+        )
+        whole()
+        with backend.running_on(DEVICE):
+            return kernel_times(plan.launcher, plan.launches(problem)[1], whole)
 
     for name, shape in SHAPES.items():
         yield name, functools.partial(measure, shape)
@@ -156,24 +200,75 @@ def shares() -> Stage:
 def tiles() -> Stage:
     def measure(shape: Shape) -> dict[str, Any]:
         inputs = gaussian(shape)
-        arms = {str(Tile(*each)): variant(inputs, tile=Tile(*each)) for each in backend.SCHEDULES}
+        arms = {
+            str(Tile(*each)): variant(inputs, tile=Tile(*each), has_gluon=False)
+            for each in backend.SCHEDULES
+        }
         return compare(inputs, arms)
 
     for name, shape in list(SHAPES.items())[:2]:
         yield name, functools.partial(measure, shape)
 
 
+def linears() -> Stage:
+    """FLUX's layers. Quantizing both sides and the host's time are included."""
+
+    def measure(tokens: int, inputs: int, outputs: int) -> dict[str, Any]:
+        shapes = (tokens, inputs), (outputs, inputs), (outputs,)
+        x, weight, bias = (torch.randn(s, dtype=torch.bfloat16, device=DEVICE) for s in shapes)
+        product, target = linear.Product(x, weight, bias, x.dtype, 0.04), target_of(DEVICE)
+        arms = {
+            "bfloat16": functools.partial(torch.nn.functional.linear, x, weight, bias),
+            "int8": lambda: linear.run(product, target)[0],
+        }
+        with backend.running_on(DEVICE):
+            figures = beside_the_first(arms)
+            plan = linear.Plan(product, target)
+            launches = plan.launches(product)[2]
+            plan.launcher.load(launches, lambda: plan.trial(product))
+            return figures | kernel_times(plan.launcher, launches, arms["int8"])
+
+    for shape in LINEAR_SHAPES:
+        yield "{} tokens, {} to {}".format(*shape), functools.partial(measure, *shape)
+
+
+def blocks() -> Stage:
+    """A double and a single block of FLUX's size at 1024 px, with random weights."""
+
+    @torch.no_grad()
+    def measure(is_compiled: bool) -> dict[str, Any]:
+        plain, arguments = flux_blocks.build(DEVICE, is_tiny=IS_REHEARSAL)
+        options = {"backend": "triton"} if IS_REHEARSAL else {}
+        models = {
+            "bfloat16": plain,
+            "attention": attn8.apply(copy.deepcopy(plain), **options),
+            "attention and linear": attn8.apply(copy.deepcopy(plain), linear=True, **options),
+        }
+        compiler = "eager" if IS_REHEARSAL else "inductor"
+        arms = {
+            name: functools.partial(
+                torch.compile(model, backend=compiler) if is_compiled else model, *arguments
+            )
+            for name, model in models.items()
+        }
+        figures = beside_the_first(arms)
+        for name, arm in arms.items():
+            with attn8.record() as calls:
+                arm()
+            figures[name]["calls in 8 bits"] = float(sum(x.backend == "triton" for x in calls))
+        return figures
+
+    yield "eager", functools.partial(measure, False)
+    yield "compiled", functools.partial(measure, True)
+
+
 def defaults() -> Stage:
-    """What a user gets unasked: the self-check, the races, and a step on a cache."""
+    """What a user gets unasked: the races and a step on a cache."""
     gpu = load_backend("triton")
 
-    def check() -> dict[str, Any]:
-        fault = gpu.unavailable(DEVICE)
-        return {"result": {"failed": fault} if fault else {"passed": True}}
-
-    def race(shape: Shape) -> dict[str, Any]:
-        like = verdict._like(problem_of(gaussian(shape)), shape.tokens, shape.heads)
-        return {"auto": {"over_sdpa": verdict.race(like, gpu.run)}}
+    def contest(shape: Shape) -> dict[str, Any]:
+        like = race._like(problem_of(gaussian(shape)), shape.tokens, shape.heads)
+        return {"auto": {"over_sdpa": race.race(like, gpu.run)}}
 
     def decode(keys: int) -> dict[str, Any]:
         k, v = torch.randn(2, 1, 8, keys, 128, dtype=torch.bfloat16, device=DEVICE)
@@ -184,11 +279,10 @@ def defaults() -> Stage:
         step = functools.partial(attn8.KVCache.attend, query=inputs.query, backend="triton")
         return compare(inputs, {name: functools.partial(step, x) for name, x in caches.items()})
 
-    yield "self-check", check
-    for tokens, heads in [(256, 1)] if IS_REHEARSAL else verdict.SIZES:
-        yield f"race at {tokens} tokens", functools.partial(race, Shape(1, heads, tokens, 128))
+    for tokens, heads in [(256, 1)] if IS_REHEARSAL else race.SIZES:
+        yield f"race at {tokens} tokens", functools.partial(contest, Shape(1, heads, tokens, 128))
     for keys in (70,) if IS_REHEARSAL else (1024, 16384):
         yield f"decoding on {keys} keys", functools.partial(decode, keys)
 
 
-STAGES = {stage.__name__: stage for stage in (speed, shares, tiles, defaults)}
+STAGES = {stage.__name__: stage for stage in (speed, blocks, linears, shares, defaults, tiles)}

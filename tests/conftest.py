@@ -1,5 +1,5 @@
 import os
-from contextlib import nullcontext
+from contextlib import ExitStack
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -48,6 +48,8 @@ def engines(precisions):
     """Every backend and instruction set, in each of the precisions."""
     if TRITON_DEVICE:
         found = [Engine("triton", None, precision, TRITON_DEVICE) for precision in precisions]
+        if TRITON_DEVICE == "cpu":
+            found += [Engine("triton", "gluon", x) for x in precisions if x in ("auto", "fp8")]
     elif foreign.BUILDS:
         found = [
             Engine("cpu", isa, precision)
@@ -79,8 +81,10 @@ def any_engine(request, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def quick_interpreter():
-    is_used = TRITON_DEVICE == "cpu"
-    with import_module("quick_interpreter").quickened() if is_used else nullcontext():
+    with ExitStack() as stack:
+        if TRITON_DEVICE == "cpu":
+            stack.enter_context(import_module("quick_interpreter").quickened())
+            stack.enter_context(import_module("gluon_model").installed())
         yield
 
 

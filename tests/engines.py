@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 import attn8
+from attn8.backends.triton.tiles import Target
 from oracle import BOUNDS, attention64, head_error
 
 # "cpu" with TRITON_INTERPRET=1, or "cuda". Triton fixes its mode on import, so it gets its own run.
@@ -52,6 +53,9 @@ class Engine:
     def activate(self, monkeypatch):
         if os.environ.get("ATTN8_TEST_FOREIGN"):
             importlib.import_module("foreign").run_on(self.isa, monkeypatch)
+        elif self.isa == "gluon":
+            target = Target("sm_90", interpreted=True, cores=2)
+            monkeypatch.setattr("attn8.backends.triton.backend.target_of", lambda _: target)
         elif self.isa:
             monkeypatch.setenv("ATTN8_ISA", self.isa)
         return self

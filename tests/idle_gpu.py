@@ -10,12 +10,11 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import torch
 from triton.backends.nvidia import driver as nvidia
 from triton.runtime import driver
 
 from attn8.backends import candidates
-from attn8.backends.triton import backend, compiled, launch
+from attn8.backends.triton import backend, compiled, launch, tiles, verdict
 
 HERE = Path(__file__).parent
 
@@ -40,13 +39,22 @@ def _library():
     return ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL), folder
 
 
+class _Everything(set):
+    def __contains__(self, _):
+        return True
+
+
 @contextlib.contextmanager
-def hopper(index=0, shared_bytes=227 * 1024):
-    """Yields the count of launches. Triton remembers what it has loaded by the index."""
+def hopper(index=0, shared_bytes=227 * 1024, proven=None):
+    """Yields the count of launches. Triton remembers what it has loaded by the index.
+
+    No self-check can pass here, so by default every binary counts as proven.
+    """
+    verdicts = verdict.Verdicts({}, _Everything() if proven is None else proven)
     library, folder = _library()
     ctypes.c_int.in_dll(library, "shared_bytes").value = shared_bytes
     gpu = backend.TritonBackend()
-    gpu._verdicts[torch.device("cpu")] = None  # No self-check could pass.
+    gpu.unavailable = lambda _: None
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, TRITON_LIBCUDA_PATH=folder.name))
         idle = nvidia.CudaDriver()
@@ -62,9 +70,11 @@ def hopper(index=0, shared_bytes=227 * 1024):
             mock.patch.multiple(
                 backend,
                 TritonBackend=lambda: gpu,
-                architecture_of=lambda _: "sm_90",
-                _on=lambda _: contextlib.nullcontext(),
+                target_of=lambda _: tiles.Target("sm_90"),
+                running_on=lambda _: contextlib.nullcontext(),
             ),
+            mock.patch.multiple(tiles, architecture_of=lambda _: "sm_90"),
+            mock.patch.object(verdict, "load", return_value=verdicts),
         ):
             stack.enter_context(patch)
         candidates.load_backend.cache_clear()

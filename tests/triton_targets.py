@@ -19,8 +19,7 @@ from attn8.backends.triton.tiles import Target
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 # At a head size of 128.
 MOST_INSTRUCTIONS_PER_SCORE = {
-    Target("sm_90"): 12,
-    Target("sm_90", fp8_values=True): 10.5,
+    Target("sm_90"): 10.7,
     Target("sm_89"): 14,
     Target("sm_120"): 14,
 }
@@ -61,7 +60,7 @@ class Kernel:
             self.compiled = launch.compile()
         self.name, self.architecture = self.compiled.name, architecture
         self.shared_bytes = self.compiled.metadata.shared
-        self.threads = 32 * self.compiled.metadata.num_warps
+        self.threads = 32 * launch.options["num_warps"]  # Without those of other roles.
         self.assembly = self.compiled.asm["ptx" if "ptx" in self.compiled.asm else "amdgcn"]
 
     def _dump(self, flag):
@@ -81,6 +80,8 @@ class Kernel:
 
     @property
     def spilled_bytes(self):
+        if self.architecture.startswith("gfx"):
+            return int(re.search(r"\.private_segment_fixed_size: *(\d+)", self.assembly)[1])
         return self._resources["STACK"]
 
     @property
@@ -127,26 +128,33 @@ class Kernel:
 
 def launches(problem, target):
     plan = Plan(problem, target)
-    held, packing = plan.packing(problem)
-    return plan, [*packing, plan.attending(held)[1]]
+    return plan, plan.launches(problem)[1]
 
 
 def compile_for(problem, target, only=None):
     return [
         Kernel(launch, target.architecture)
         for launch in launches(problem, target)[1]
-        if only in (None, launch.kernel.__name__)
+        if only is None or launch.kernel.__name__.startswith(only)
     ]
 
 
-def instructions_per_score(problem, target):
-    """In the lean loop, which has an exponential for each score of a whole tile."""
+def lean_loops(problem, target):
+    """Each has an exponential for every score of a whole tile. Also returns a thread's scores."""
     plan, found = launches(problem, target)
     kernel = Kernel(found[-1], target.architecture)
-    scores = plan.loop.rows * TILE.value // kernel.threads
-    (lean,) = (
-        loop
-        for loop in kernel.inner_loops
-        if sum(each.name == "MUFU.EX2" for each in loop) >= scores
-    )
-    return len(lean) / scores
+    scores = (64 if plan.loop.lists_lean_tiles else plan.loop.rows) * TILE.value // kernel.threads
+    loops = [x for x in kernel.inner_loops if sum(each.name == "MUFU.EX2" for each in x) >= scores]
+    assert loops
+    return loops, scores
+
+
+def instructions_per_score(problem, target):
+    loops, scores = lean_loops(problem, target)
+    return max(map(len, loops)) / scores
+
+
+def spills_in_lean_loops(problem, target):
+    """Loads and stores of spilled registers."""
+    loops = lean_loops(problem, target)[0]
+    return sum(each.name.startswith(("LDL", "STL")) for loop in loops for each in loop)

@@ -1,11 +1,14 @@
 """The kernels compile for every chip, to the instructions intended, and load as on a GPU."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
 
 import attn8
+from attn8.backends.protocol import TOO_SMALL
+from attn8.backends.triton import flash_backend, verdict
 from attn8.backends.triton.tiles import CHIPS, Target
 from attn8.dispatch import decide
 from attn8.spec.describe import describe
@@ -14,6 +17,10 @@ from oracle import attention64, head_error, inputs
 pytestmark = pytest.mark.compiles
 targets = pytest.importorskip("triton_targets")
 idle_gpu = pytest.importorskip("idle_gpu")
+compiled = pytest.importorskip("attn8.backends.triton.compiled")
+flash_launch = pytest.importorskip("attn8.backends.triton.flash_launch")
+linear = pytest.importorskip("attn8.backends.triton.linear")
+trials = pytest.importorskip("attn8.backends.triton.trials")
 pages = pytest.importorskip("attn8.backends.triton.pages")
 
 # The matrix instructions for 8-bit integers and for FP8.
@@ -101,26 +108,106 @@ def test_the_inner_loop_is_lean(target, most):
 
 
 @pytest.mark.parametrize("mask", [None, torch.ones(256, 256, dtype=torch.bool)], ids=type)
-def test_three_blocks_share_a_hopper_core_and_spills_do_not_grow(mask):
-    *packing, attend = targets.compile_for(problem_with(attn_mask=mask), Target("sm_90"))
-    assert attend.blocks_per_core >= 3
-    # The aim is none; see docs/gpu.md.
+def test_hoppers_lean_loops_spill_nothing_and_other_spills_do_not_grow(mask):
+    problem = problem_with(attn_mask=mask)
+    *packing, careful, lean = targets.compile_for(problem, Target("sm_90"))
+    assert targets.spills_in_lean_loops(problem, Target("sm_90")) == 0
+    assert careful.blocks_per_core >= 3
     assert max(kernel.spilled_bytes for kernel in packing) <= (0 if mask is None else 8)
-    assert attend.spilled_bytes <= 96
+    assert careful.spilled_bytes <= 96
+    assert lean.spilled_bytes <= 160  # Addresses, saved once for each slot of queries.
 
 
-def test_a_call_makes_three_launches():
+@pytest.mark.parametrize("architecture", CHIPS)
+def test_linear_layers_multiply_integers_and_spill_nothing(architecture):
+    x, weight = (torch.empty(rows, 3072, dtype=torch.bfloat16) for rows in (512, 1024))
+    product = linear.Product(x, weight, x[0, :1024], x.dtype, 0.04)
+    launches = linear.Plan(product, Target(architecture)).launches(product)[2]
+    kernels = [targets.Kernel(launch, architecture) for launch in launches]
+    assert re.search(INSTRUCTIONS[architecture][0], kernels[2].assembly)
+    assert max(kernel.shared_bytes for kernel in kernels) <= CHIPS[architecture].shared_bytes
+    assert {kernel.name: kernel.spilled_bytes for kernel in kernels if kernel.spilled_bytes} == {}
+
+
+@pytest.mark.parametrize("architecture", ["sm_89", "sm_90", "gfx942"])
+@pytest.mark.parametrize(("inputs", "dtype"), [(15360, torch.bfloat16), (100, torch.float32)])
+def test_wide_and_odd_linear_layers_fit(architecture, inputs, dtype):
+    x, weight = torch.empty(9, inputs, dtype=dtype), torch.empty(inputs, 70, dtype=dtype).T
+    product = linear.Product(x, weight, None, dtype, 0.04)
+    for launch in linear.Plan(product, Target(architecture)).launches(product)[2]:
+        assert targets.Kernel(launch, architecture).shared_bytes <= CHIPS[architecture].shared_bytes
+
+
+@pytest.mark.parametrize("architecture", flash_backend.PACKAGES)
+def test_the_pass_that_feeds_flashattention_fits(architecture):
+    table = torch.ones(256, 128)
+    problem = problem_with(precision="fp8", rope=attn8.Rope(table, table))
+    for launch in flash_launch.Plan(problem, Target(architecture), None).coding(problem)[1]:
+        assert targets.Kernel(launch, architecture).shared_bytes <= CHIPS[architecture].shared_bytes
+
+
+def test_a_small_model_compiles_nothing(monkeypatch):
+    monkeypatch.delattr(compiled.Launch, "compile")
+    with idle_gpu.hopper(), attn8.record() as calls:
+        attn8.attention(*inputs(512, 512))
+    assert calls[0].fallback == TOO_SMALL
+
+
+def test_a_binary_that_fails_its_self_check_gives_no_result():
+    """This GPU computes nothing."""
+    tensors, options = inputs(256, 256), {"softcap": 9.0}
+    decide.warn_once.cache_clear()
+    with idle_gpu.hopper(proven=set()) as launches:
+        with pytest.warns(RuntimeWarning, match="failed their self-check") as caught:
+            out = attn8.attention(*tensors, **options)
+        before = launches.value
+        with pytest.raises(ValueError, match="failed their self-check"):
+            attn8.attention(*inputs(300, 200), backend="triton", **options)
+    assert (len(caught), launches.value) == (1, before)
+    assert head_error(out, attention64(*tensors, **options)[0]) < 1e-5
+
+
+def test_the_portable_kernel_replaces_hoppers_if_that_fails(monkeypatch):
+    monkeypatch.setattr(trials, "fault_in", mock.Mock(side_effect=["off by 90%", None]))
+    monkeypatch.setattr(verdict, "save", mock.Mock())
     x = torch.empty(1, 2, 256, 128, dtype=torch.bfloat16)
-    with idle_gpu.hopper() as launches:
+    with idle_gpu.hopper(proven=set()) as launches:
+        with pytest.warns(RuntimeWarning, match="portable kernel.*off by 90%"):
+            attn8.attention(x, x, x, backend="triton")
         before = launches.value
         attn8.attention(x, x, x, backend="triton")
     assert launches.value - before == 3
 
 
+def test_each_binary_is_checked_once_and_lack_of_memory_is_no_verdict(monkeypatch):
+    proven, outcomes = set(), [torch.OutOfMemoryError(), None, None]
+    monkeypatch.setattr(trials, "fault_in", mock.Mock(side_effect=outcomes))
+    monkeypatch.setattr(verdict, "save", mock.Mock())
+
+    def attend(tokens, softcap=9.0, **options):
+        with idle_gpu.hopper(proven=proven):  # As a new process would.
+            attn8.attention(*inputs(tokens, tokens), softcap=softcap, backend="triton", **options)
+        return len(proven), verdict.save.call_count
+
+    with idle_gpu.hopper(proven=proven):
+        with pytest.raises(ValueError, match="no memory"):
+            attn8.attention(*inputs(), softcap=9.0, backend="triton")
+        assert not compiled._failures
+    assert [attend(256), attend(512, 3.0), attend(256, return_lse=True)] == [(1, 1), (1, 1), (2, 2)]
+
+
+def test_a_call_makes_four_launches():
+    x = torch.empty(1, 2, 256, 128, dtype=torch.bfloat16)
+    with idle_gpu.hopper() as launches:
+        before = launches.value
+        attn8.attention(x, x, x, backend="triton")
+    assert launches.value - before == 4
+
+
 def test_a_kernel_that_does_not_fit_gives_one_warning_and_the_exact_result():
     tensors, options = inputs(256, 256), {"softcap": 9.0}
     want = attention64(*tensors, **options)[0]
-    decide._warn_once.cache_clear()
+    decide.warn_once.cache_clear()
     with idle_gpu.hopper(index=1, shared_bytes=1024):
         with pytest.warns(RuntimeWarning, match="does not compile or fit.*shared") as caught:
             outs = [

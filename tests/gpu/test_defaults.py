@@ -9,7 +9,7 @@ import torch
 import attn8
 from attn8.backends import candidates
 from attn8.backends.protocol import LOST_THE_RACE, TOO_SMALL, KernelError
-from attn8.backends.triton import backend, pages, verdict
+from attn8.backends.triton import backend, pages, race, verdict
 from attn8.cache import on_gpu
 from attn8.dispatch import decide
 from attn8.spec.describe import describe
@@ -22,9 +22,9 @@ VERSION_1 = """{"format": "attn8-gpu-verdict", "version": 1, "speedups": {"SOFTW
 
 
 def forget():
-    """As a new process would, apart from the self-check."""
+    """As a new process would."""
     candidates.load_backend("triton")._failed_kinds.clear()
-    for cached in (verdict.load, decide._warn_once, on_gpu.is_proven, on_gpu.warn_of_float_copies):
+    for cached in (verdict.load, decide.warn_once):
         cached.cache_clear()
 
 
@@ -35,11 +35,9 @@ def file(tmp_path, monkeypatch):
     monkeypatch.setitem(candidates.CANDIDATES, DEVICE.type, ("triton",))
     monkeypatch.setattr(backend, "_FEWEST_TOKENS", 256)
     monkeypatch.setattr(backend, "_FEWEST_PRODUCTS", 0)
-    monkeypatch.setattr(verdict, "SIZES", ((256, 1),))
-    gpu = candidates.load_backend("triton")
-    assert gpu.unavailable(DEVICE) is None
+    monkeypatch.setattr(race, "SIZES", ((256, 1),))
     forget()
-    yield verdict.path_for(DEVICE, gpu.kernel(DEVICE))
+    yield verdict.path_for(DEVICE)
     forget()
 
 
@@ -49,9 +47,9 @@ def clock(monkeypatch, speedup):
 
     def seconds(call, device):
         timed.append(call)
-        return speedup if call.func is verdict.exact else 1.0
+        return speedup if call.func is race.exact else 1.0
 
-    monkeypatch.setattr(verdict, "_seconds", seconds)
+    monkeypatch.setattr(race, "_seconds", seconds)
     return timed
 
 
@@ -98,6 +96,15 @@ def test_a_stale_or_damaged_verdict_is_raced_again(file, monkeypatch, old, new):
     assert ("older" in stored) == (new == "older")
 
 
+def test_proofs_are_stored_beside_what_another_process_found(file):
+    verdict.load(DEVICE).proven.add("a digest")
+    file.write_text(VERSION_1.replace("SOFTWARE", verdict._software()))
+    verdict.save(DEVICE)
+    forget()
+    assert verdict.load(DEVICE).proven == {"a digest"}
+    assert verdict.load(DEVICE).speedups["64,64 float32 auto 256"] == 1.5
+
+
 def test_what_sdpa_cannot_serve_needs_no_race(monkeypatch):
     timed = clock(monkeypatch, 0.5)
     assert attend(softcap=9.0).backend == "triton"
@@ -118,15 +125,6 @@ def test_a_kernel_that_is_wrong_in_its_race_warns_once(monkeypatch):
     assert len(caught) == 1
 
 
-def test_a_failed_self_check_is_loud(monkeypatch):
-    def run(_, problem):
-        return problem.query.data, None
-
-    monkeypatch.setattr(backend.TritonBackend, "run", run)
-    with pytest.warns(RuntimeWarning, match="GPU kernels are OFF"):
-        assert "self-check of auto was off" in backend.TritonBackend().unavailable(DEVICE)
-
-
 def decoding_step():
     q, k, v = inputs(1, 700, heads=2, key_heads=1)
     cache = attn8.KVCache()
@@ -138,20 +136,37 @@ def decoding_step():
 
 
 def test_a_step_reads_the_pages_in_place(monkeypatch):
-    assert on_gpu.is_proven(DEVICE, (64, 64))
+    decoding_step()  # Its self-check decodes some pages.
     monkeypatch.delattr("attn8.cache.store.Contents.floats")
     with warnings.catch_warnings(action="error"):
         assert decoding_step().backend == "triton"
 
 
-@pytest.mark.parametrize("fault", ["was off by", "does not compile"])
-def test_a_faulty_reader_of_pages_warns_once_and_is_not_used(monkeypatch, fault):
-    def attend_wrongly(problem, *_):
-        if fault == "does not compile":
-            raise KernelError(fault)
-        return (problem.query.data, None), 0.0
+def test_a_faulty_reader_of_pages_warns_once_and_is_not_used(monkeypatch):
+    def fail(*_):
+        raise KernelError("it failed its self-check")
 
-    monkeypatch.setattr(pages, "attend", attend_wrongly)
-    with pytest.warns(RuntimeWarning, match=fault) as caught:
+    monkeypatch.setattr(pages, "attend", fail)
+    with pytest.warns(RuntimeWarning, match="self-check") as caught:
         assert [decoding_step().backend for _ in range(2)] == ["torch"] * 2
     assert len(caught) == 1
+
+
+def test_a_step_hears_of_noise_in_settled_pages_one_step_later(monkeypatch):
+    q, k, v = moved(inputs(1, 200, heads=1), DEVICE)
+    cache, waits, read = attn8.KVCache(), [], on_gpu.read
+
+    def watched_read(*arguments):
+        result, noise = read(*arguments)
+        step = len(waits)
+        waits.append(False)
+        return result, lambda: waits.__setitem__(step, True) or noise()
+
+    monkeypatch.setattr(on_gpu, "read", watched_read)
+    cache.append(k, v)
+    cache.attend(q, return_lse=True)
+    with warnings.catch_warnings(action="error"):
+        cache.attend(100 * q, return_lse=True)
+    assert waits == [True, False]
+    with pytest.warns(RuntimeWarning, match="queries are too long"):
+        cache.attend(q, return_lse=True)

@@ -20,10 +20,10 @@ DEVICE = torch.device(TRITON_DEVICE)
 OWN = "sm_90" if INTERPRETED else architecture_of(DEVICE)
 
 
-def run(tensors, architecture=OWN, tile=None, fp8_values=False, **options):
+def run(tensors, architecture=OWN, tile=None, has_gluon=True, **options):
     problem, _ = describe(*moved(tuple(tensors), DEVICE), **options)
-    with backend._on(DEVICE):
-        return launch.run(problem, Target(architecture, INTERPRETED, tile, fp8_values))[0].cpu()
+    with backend.running_on(DEVICE):
+        return launch.run(problem, Target(architecture, INTERPRETED, tile, 2, has_gluon))[0].cpu()
 
 
 def emulation(q, k, v, is_causal):
@@ -37,8 +37,7 @@ def emulation(q, k, v, is_causal):
     signs = torch.where(((7 * channel**2 + 3 * channel) >> 3) % 5 < 2, -1, 1)
 
     def coded(x, tokens_per_step):
-        unit = 2 ** x.abs().amax(1, keepdim=True).log2().floor()
-        x = (x * signs / unit).half().double() @ (hadamard(64) * hadamard(64)[:, :1].sign()) * unit
+        x = (x * signs).bfloat16().double() @ (hadamard(64) * hadamard(64)[:, :1].sign())
         x = x.unflatten(0, (-1, tokens_per_step))
         step = x.abs().amax((1, 2), keepdim=True) / 127
         return ((x / step).round() * step).flatten(0, 1)
@@ -62,11 +61,14 @@ def emulation(q, k, v, is_causal):
 
 
 # Hopper converts its integer products. The others start them from a bias.
-@pytest.mark.parametrize("architecture", [OWN, "sm_89", "gfx942"] if INTERPRETED else [OWN])
+@pytest.mark.parametrize(
+    ("architecture", "has_gluon"),
+    [(OWN, True), (OWN, False), *[("sm_89", False), ("gfx942", False)] * INTERPRETED],
+)
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_the_kernels_make_the_errors_of_their_emulation(architecture, is_causal):
+def test_the_kernels_make_the_errors_of_their_emulation(architecture, has_gluon, is_causal):
     q, k, v = (x + 0.5 for x in inputs(384, 384, heads=1))
-    out = run((q, k, v), architecture, precision="int8", is_causal=is_causal)
+    out = run((q, k, v), architecture, None, has_gluon, precision="int8", is_causal=is_causal)
     want = emulation(q[0, 0], k[0, 0], v[0, 0], is_causal)[None, None]
     # Between float32 and float64, a few codes fall to the other side of a tie.
     assert head_error(out, want) < 0.15 * head_error(out, attention64(q, k, v, None, is_causal)[0])
@@ -93,19 +95,13 @@ def test_auto_widens_the_sharp_queries_and_no_others():
     assert head_error(auto[:, :, 128:], want) < head_error(int8[:, :, 128:], want) / 2
 
 
-def test_the_arm_with_fp8_values_has_their_error():
-    tensors = inputs(128, 256)
-    error = head_error(run(tensors, fp8_values=True), attention64(*tensors)[0])
-    assert 0.03 < error < 0.045 or OWN in ("sm_80", "gfx1100")
-
-
 @pytest.mark.parametrize("padding", [False, -torch.inf, torch.finfo(torch.float32).min])
 def test_tiles_that_padding_hides_are_not_read(padding):
     shown = torch.arange(500) < 200
     mask = shown if padding is False else torch.zeros(500).where(shown, padding)
     problem, _ = describe(*moved(inputs(64, 500, heads=1), DEVICE), attn_mask=mask.to(DEVICE))
     plan = launch.plan_for(problem, Target(OWN, INTERPRETED))
-    with backend._on(DEVICE):
+    with backend.running_on(DEVICE):
         held = plan.pack(problem)
         notes = held.workspace.view(torch.float32)[4 * plan.layout.tile_notes :]
         notes = notes[: 4 * (NOTES_BESIDE_SUMS.value + 64)].view(4, -1)
@@ -149,7 +145,7 @@ def round_by_hand(source, target):
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"])
 def test_every_fp8_code_is_decoded_as_torch_does(name):
     codes, out = torch.arange(256, device=DEVICE).byte(), torch.empty(256, device=DEVICE)
-    with backend._on(DEVICE):
+    with backend.running_on(DEVICE):
         decode[(1,)](codes, out, name)
     want = codes.view(getattr(torch, name)).float()
     torch.testing.assert_close(
@@ -167,7 +163,7 @@ def test_rounding_by_hand_is_torchs():
         .clamp(-448, 448)
     )
     out = torch.empty_like(x, device=DEVICE)
-    with backend._on(DEVICE):
+    with backend.running_on(DEVICE):
         round_by_hand[(256,)](x.to(DEVICE), out)
     assert torch.equal(out.cpu(), x.to(torch.float8_e4m3fn).float())
 
@@ -202,3 +198,19 @@ def test_128k_keys(precision):
     Engine("triton", None, precision, TRITON_DEVICE).check(
         q, k, v + torch.linspace(-1, 3, 131072)[:, None]
     )
+
+
+@pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
+@pytest.mark.parametrize("tolerance", [None, 0.03])
+@torch.no_grad()
+def test_reduce_overhead(tolerance):
+    layer = attn8.apply(torch.nn.Linear(128, 128, device=DEVICE), linear=True, backend="triton")
+
+    def block(q, k, v):
+        return layer(attn8.attention(q * 2, k, v, backend="triton", tolerance=tolerance))
+
+    compiled = torch.compile(block, mode="reduce-overhead")
+    for _ in range(4):
+        tensors = moved(inputs(256, 256, 128), DEVICE)
+        layer.weight.neg_()
+        assert torch.equal(compiled(*tensors), block(*tensors))

@@ -123,7 +123,7 @@ def with_gradients(model):
         ("gradients", with_gradients),
         ("shared", lambda model: model.share_memory()(X)),
         ("float64", lambda model: model.double()(X.double())),
-        ("CPU only", lambda model: model.to("meta")(X.to("meta")).new_zeros(1, device="cpu")),
+        ("on meta", lambda model: model.to("meta")(X.to("meta")).new_zeros(1, device="cpu")),
         ("jit.trace", lambda model: torch.jit.trace(model, X, check_trace=False)(X)),
     ],
 )

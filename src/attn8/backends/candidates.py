@@ -5,6 +5,8 @@ import functools
 from attn8.backends.protocol import Backend
 
 CANDIDATES = {"cpu": ("cpu",), "cuda": ("triton",)}
+# For precision="fp8", these are tried first.
+FP8_CANDIDATES = {"cuda": ("flash",)}
 
 
 @functools.cache
@@ -17,6 +19,10 @@ def load_backend(name: str) -> Backend:
         from attn8.backends.triton.backend import TritonBackend
 
         return TritonBackend()
+    if name == "flash":
+        from attn8.backends.triton.flash_backend import FlashBackend
+
+        return FlashBackend()
     from attn8.backends.cpu.backend import CpuBackend
 
     return CpuBackend()

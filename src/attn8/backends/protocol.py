@@ -1,5 +1,7 @@
 """What dispatch needs from a backend. Each question is answered with a reason, or None for no."""
 
+import functools
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -16,6 +18,15 @@ LOST_THE_RACE = "SDPA was as fast on this GPU"
 
 class KernelError(RuntimeError):
     """A kernel has turned out to be unusable for a call, which can still run exactly."""
+
+    def __init__(self, reason: str, is_lasting: bool = True) -> None:
+        super().__init__(reason)
+        self.is_lasting = is_lasting  # Whether every call of that kind would meet it.
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Which calls read a cache's pages where they lie, and with which backend."""
 
 from attn8.backends.candidates import CANDIDATES, load_backend
-from attn8.cache import on_gpu
 from attn8.cache.store import Contents
 from attn8.spec.options import why_not_honoured
 from attn8.spec.problem import Problem
@@ -31,7 +30,4 @@ def reader_for(problem: Problem, contents: Contents, requested: str | None) -> s
     backend = load_backend(name)
     if backend.unavailable(problem.device) or backend.unsupported(problem):
         return None
-    if name == "cpu":
-        return name
-    has_pages = contents.keys.count > 0
-    return name if has_pages and on_gpu.is_proven(problem.device, problem.head_sizes) else None
+    return name if name == "cpu" or contents.keys.count > 0 else None

@@ -1,69 +1,76 @@
-"""Reads a cache's pages in place on a GPU, once the kernel has proved right there."""
+"""Reads a cache's pages in place on a GPU."""
 
-import functools
-import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 
-from attn8.backends.candidates import load_backend
-from attn8.backends.protocol import KernelError, Tensors
-from attn8.backends.triton.backend import TritonBackend
+from attn8.backends.protocol import Tensors, warn_once
+from attn8.backends.triton import trials
+from attn8.backends.triton.backend import running_on
 from attn8.cache.pages import Shelf
 from attn8.cache.store import Contents
-from attn8.numerics.exact import exact
-from attn8.numerics.metrics import relative_error
 from attn8.numerics.page_codes import KEY_BITS, PAGE, Layout
 from attn8.spec.problem import Operand, Problem
 
+if TYPE_CHECKING:
+    from attn8.backends.triton.compiled import Trial
+
 _MOST_ERROR = 0.005
+_OPEN_TOKENS = 20
 
 
-def read(problem: Problem, contents: Contents) -> tuple[Tensors, float]:
-    backend = load_backend("triton")
-    assert isinstance(backend, TritonBackend)
+def read(problem: Problem, contents: Contents) -> tuple[Tensors, Callable[[], float]]:
+    """The result, and a function that waits for the most noise that a page put on the scores."""
+    from attn8.backends.triton import pages
+
+    with running_on(problem.device):
+        result, noises = pages.attend(problem, *_places(contents), lambda: trial(problem, contents))
+        copy, arrived = noises.to("cpu", non_blocking=True), None
+        if noises.is_cuda:
+            arrived = torch.cuda.current_stream().record_event()
+
+    def noise() -> float:
+        if arrived is not None:
+            arrived.synchronize()
+        return float(copy.max())
+
+    return result, noise
+
+
+def _places(contents: Contents) -> tuple[Tensors, Tensors]:
     keys, values, open_keys, open_values, _ = contents
-    return backend.read_pages(problem, (keys.addresses, values.addresses), (open_keys, open_values))
+    return (keys.addresses, values.addresses), (open_keys, open_values)
 
 
-@functools.cache
-def is_proven(device: torch.device, head_sizes: tuple[int, int]) -> bool:
-    try:
-        error = _self_check(device, head_sizes)
-        fault = None if error <= _MOST_ERROR else f"its self-check was off by {error:.1%}"
-    except KernelError as failure:
-        fault = str(failure)
-    if fault is not None:
-        warn_of_float_copies(fault)
-    return fault is None
-
-
-@functools.cache
-def warn_of_float_copies(reason: str) -> None:
-    warnings.warn(
-        f"attn8's cache cannot be read in place on this GPU, so each step decodes it: {reason}",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-
-
-def _self_check(device: torch.device, head_sizes: tuple[int, int]) -> float:
+def trial(problem: Problem, contents: Contents) -> "Trial":
     """A page of each width and some open tokens, in two splits."""
-    generator, closed = torch.Generator().manual_seed(0), len(KEY_BITS) * PAGE
+    from attn8.backends.triton import pages
+    from attn8.backends.triton.compiled import Trial
 
-    def noise(tokens: int, width: int) -> torch.Tensor:
-        shape = (1, 1, tokens, width)
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
-
+    closed, noise = len(KEY_BITS) * PAGE, trials.Noise(problem.device)
+    small = trials.small_call(problem, problem.queries, closed + _OPEN_TOKENS, "int16")
+    batch, heads = small.key.data.shape[:2]
+    bits = torch.tensor(KEY_BITS, device=problem.device).repeat_interleave(heads).repeat(batch)
     keys, values = (
-        Shelf(Layout(width, is_key), 1, ((),)).extended(
-            noise(closed, width), lambda *_: torch.tensor(KEY_BITS, device=device)
+        Shelf(Layout(width, is_key), heads, ((),) * batch).extended(
+            noise(batch, heads, closed, width), lambda *_: bits
         )
-        for width, is_key in zip(head_sizes, (True, False), strict=True)
+        for width, is_key in zip(problem.head_sizes, (True, False), strict=True)
     )
-    contents = Contents(
-        keys, values, noise(20, head_sizes[0]), noise(20, head_sizes[1]), closed + 20
+    opened = (noise.like(x, (batch, heads, _OPEN_TOKENS, x.shape[3])) for x in contents[2:4])
+    own = Contents(keys, values, next(opened), next(opened), small.keys)
+    result, _, launches = pages.launches(small, *_places(own))
+
+    def fault() -> str | None:
+        key, value = (Operand(own.floats(is_key, torch.float32)) for is_key in (True, False))
+        return trials.fault_in(replace(small, key=key, value=value), result, _MOST_ERROR)
+
+    return Trial(launches, fault)
+
+
+def warn_of_float_copies(reason: str) -> None:
+    warn_once(
+        f"attn8's cache cannot be read in place on this GPU, so each step decodes it: {reason}"
     )
-    key, value = (Operand(contents.floats(is_key, torch.float32)) for is_key in (True, False))
-    problem = Problem(Operand(noise(3, head_sizes[0])), key, value, torch.float32)
-    with torch.autocast(device.type, enabled=False):
-        return relative_error(read(problem, contents)[0][0], exact(problem)[0])

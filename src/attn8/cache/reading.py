@@ -13,7 +13,7 @@ from attn8.backends.cpu import NO_KERNELS
 from attn8.backends.protocol import KernelError, Tensors
 from attn8.cache import on_gpu
 from attn8.cache.in_place import are_few, reader_for
-from attn8.cache.store import Contents, Store
+from attn8.cache.store import Contents, Store, Unheard
 from attn8.dispatch import op
 from attn8.dispatch.attention import shaped, solve
 from attn8.dispatch.caller import Caller
@@ -184,14 +184,39 @@ class Reading:
         query, reader = problem.query.data, reader_for(problem, self.contents, backend)
         if reader is None:
             return None
-        read = functools.partial(_read_on_cpu if reader == "cpu" else on_gpu.read, problem)
         try:
-            result = self._read_in_place(read, query, problem.scale)
+            if reader == "cpu":
+                read = functools.partial(_read_on_cpu, problem)
+                result = self._read_in_place(read, query, problem.scale)
+            else:
+                result = self._read_on_gpu(problem)
         except KernelError as failure:
             on_gpu.warn_of_float_copies(str(failure))
             return None
         self._note(Decision(load_backend(reader), _AS_HELD), query.shape, caller)
         return result
+
+    def _read_on_gpu(self, problem: Problem) -> Tensors:
+        """Waits for the device only while some pages could still be coded again.
+
+        For the others the noise can only cause a warning and widen later pages, so the next step
+        hears of it.
+        """
+        query, store = problem.query.data, self.store
+        earlier, store.unheard = store.unheard, None
+        if earlier is not None and not store.tolerates(earlier.noise()):
+            self._meet(earlier.query, earlier.scale)
+        if self.contents is store.contents and not store.has_new_pages:
+            result, noise = on_gpu.read(problem, self.contents)
+            store.accepts(self.contents, 0.0)
+            store.unheard, self.has_met_queries = Unheard(noise, query, problem.scale), True
+            return result
+
+        def read(contents: Contents) -> tuple[Tensors, float]:
+            result, noise = on_gpu.read(problem, contents)
+            return result, noise()
+
+        return self._read_in_place(read, query, problem.scale)
 
     def _read_in_place(
         self, read: Callable[[Contents], tuple[Result, float]], query: torch.Tensor, scale: float

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -44,10 +44,19 @@ class Contents(NamedTuple):
         return out
 
 
+class Unheard(NamedTuple):
+    """A step on a GPU whose noise has not been looked at."""
+
+    noise: Callable[[], float]
+    query: torch.Tensor
+    scale: float
+
+
 class Store:
     def __init__(self, widths: Widths, contents: Contents | None = None) -> None:
         self.widths = widths
         self.worst_noise = 0.0  # That has been dealt with.
+        self.unheard: Unheard | None = None
         self._settle(contents)
 
     def _settle(self, contents: Contents | None) -> None:
@@ -117,11 +126,21 @@ class Store:
     def reorder(self, indices: Sequence[int]) -> None:
         if self.contents is not None:
             keys, values, open_keys, open_values, length = self.contents
+            if len(indices) != len(open_keys):
+                self.unheard = None  # Its queries no longer fit.
             index = torch.tensor(indices, dtype=torch.int64, device=open_keys.device)
             opened = open_keys.index_select(0, index), open_values.index_select(0, index)
             self._settle(
                 Contents(keys.of_items(indices), values.of_items(indices), *opened, length)
             )
+
+    @property
+    def has_new_pages(self) -> bool:
+        return self.contents is not None and self.contents.keys.count > self._settled_pages
+
+    def tolerates(self, noise: float) -> bool:
+        """In pages that will not be coded again."""
+        return noise <= max(KEY_NOISE[self.widths.bits].allowed, self.worst_noise)
 
     def accepts(self, contents: Contents, noise: float) -> bool:
         """Whether queries that met this much noise in the pages need no closer look."""

@@ -20,6 +20,7 @@ Model = TypeVar("Model")
 
 class AttentionBackend(str, Enum):  # noqa: UP042  It prints as torchao's does.
     FP8_FA3 = "FP8_FA3"
+    FP8_FA4 = "FP8_FA4"
 
 
 class HadamardMode(str, Enum):  # noqa: UP042
@@ -80,7 +81,8 @@ def apply_low_precision_attention(
 ) -> Model:
     """Works in place, with the KV cache on, and before or after torch.compile.
 
-    ``backend`` is None for ``auto``, or FP8_FA3 for ``fp8``.
+    ``backend`` is None for ``auto``, or either member for ``fp8``, which on a GPU can reach
+    FlashAttention's kernel.
     """
     _check_member("hadamard", hadamard, HadamardMode)
     if backend is not None:

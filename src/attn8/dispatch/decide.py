@@ -3,18 +3,24 @@
 It depends on the call, the options and the machine. Earlier calls and record() play no part.
 """
 
-import functools
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
 import torch
 
-from attn8.backends.candidates import CANDIDATES, load_backend
+from attn8.backends.candidates import CANDIDATES, FP8_CANDIDATES, load_backend
 from attn8.backends.cpu import NO_KERNELS
-from attn8.backends.protocol import LOST_THE_RACE, TOO_SMALL, Backend, KernelError, Packed, Tensors
+from attn8.backends.protocol import (
+    LOST_THE_RACE,
+    TOO_SMALL,
+    Backend,
+    KernelError,
+    Packed,
+    Tensors,
+    warn_once,
+)
 from attn8.backends.tuning import MEASURED_SLOWER
 from attn8.dispatch.tolerance import run_within
 from attn8.numerics.exact import exact
@@ -70,7 +76,7 @@ class Decision:
             except KernelError as failure:
                 self._give_way(str(failure), warn, has_failed=True)
         if self.has_failed and warn is None:
-            _warn_once(self.reason)
+            warn_once(f"attn8 runs exact attention: {self.reason}")
         try:
             return problem.outputs.adopt(*exact(problem, may_read_values=True))
         except RuntimeError as error:
@@ -96,11 +102,6 @@ class Decision:
         self.has_failed = has_failed
         if warn is not None:
             warn(reason)
-
-
-@functools.cache
-def _warn_once(reason: str | None) -> None:
-    warnings.warn(f"attn8 runs exact attention: {reason}", RuntimeWarning, stacklevel=2)
 
 
 def why_short(
@@ -138,7 +139,8 @@ def decide(problem: Problem, requested: str | None, may_train: bool = True) -> D
 
 def _first_candidate(problem: Problem, requested: str | None) -> Decision:
     device, options, reason = problem.device, problem.options, None
-    for name in (requested,) if requested else CANDIDATES.get(device.type, ()):
+    first = FP8_CANDIDATES.get(device.type, ()) if problem.precision == "fp8" else ()
+    for name in (requested,) if requested else (*first, *CANDIDATES.get(device.type, ())):
         backend = load_backend(name)
         decision = Decision(backend, backend.precision_for(problem), is_forced=bool(requested))
         reason = (

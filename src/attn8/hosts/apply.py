@@ -42,7 +42,7 @@ def apply(
         plan: A precision for each layer, from ``calibrate``, or the path of a saved one.
         skip: Globs of module names. These modules, and those inside them, stay exact.
         tolerance: As for ``attention``, in each layer.
-        linear: Also run the linear layers in 8 bits, on the CPU. Heads and routers stay exact.
+        linear: Also run the linear layers in 8 bits. Heads and routers stay exact.
         strict: Raise RuntimeError where a warning would say that attn8 is idle.
     """
     check_method(precision, backend)

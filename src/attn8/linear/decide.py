@@ -1,5 +1,7 @@
 """Whether a call of a linear layer runs in 8 bits."""
 
+from typing import NamedTuple
+
 import torch
 
 from attn8.backends.cpu.profit import matrix_unit_speedup
@@ -17,6 +19,22 @@ _MANY_TOKENS = 16
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
+class Outcome(NamedTuple):
+    """The output in 8 bits and what computed it, or the reason that there is none."""
+
+    out: torch.Tensor | None = None
+    reason: str | None = None
+    backend: str = "torch"
+    kernel: str | None = None
+    widened: int = 0
+
+
+def why_unsupported(dtype: torch.dtype) -> str | None:
+    if dtype in _DTYPES:
+        return None
+    return f"its linear layers take no {str(dtype).removeprefix('torch.')}"
+
+
 def is_wide_enough(weight: torch.Tensor) -> bool:
     return min(weight.shape) >= _NARROWEST
 
@@ -24,8 +42,8 @@ def is_wide_enough(weight: torch.Tensor) -> bool:
 def why_exact(
     tokens: int, weights: int, dtype: torch.dtype, isa: str, backend: str | None
 ) -> str | None:
-    if dtype not in _DTYPES:
-        return f"its linear layers take no {str(dtype).removeprefix('torch.')}"
+    if reason := why_unsupported(dtype):
+        return reason
     if backend == "cpu" and tokens:
         return None
     if not tokens or (tokens + _TOKENS_PER_READ) * weights < _FEWEST_PRODUCTS:

@@ -144,7 +144,7 @@ def cover_as(model: Any, name: str, device: torch.device, **more: Any) -> None:
 def _pack_ahead(model: Any, device: torch.device) -> None:
     """Packing happens once in a model's life, so it stays out of the timings."""
     if device.type != "cpu":
-        raise UnavailableError("linear layers run in 8 bits on the CPU only")
+        return  # A GPU keeps no codes.
     if NO_KERNELS:
         raise UnavailableError(NO_KERNELS)
     for root in denoisers(model).values():

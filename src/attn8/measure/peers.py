@@ -13,6 +13,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from attn8.backends.triton.flash_backend import PACKAGES
+from attn8.backends.triton.tiles import target_of
+from attn8.dispatch.attention import attention
+
 
 class UnavailableError(ValueError):
     """An arm cannot run here, or cannot run this under its own name."""
@@ -118,18 +122,15 @@ def _flash(module: str, x: Inputs) -> Any:
     return _first(out).transpose(1, 2)
 
 
-def _flash_fp8(module: str, function: str, x: Inputs) -> Any:
-    """Quantizes in the timed call, with the one scale for each key head that these kernels take."""
+def _flash_fp8(architecture: str, x: Inputs) -> Any:
+    """Quantizes in the timed call, in attn8's one fused pass."""
     _require_plain(x)
-    codes, descales = [], {}
-    for letter, tensor in zip("qkv", x.tensors, strict=True):
-        groups = torch.unflatten(tensor, 1, (x.key.shape[1], -1))
-        descale = groups.abs().amax((2, 3, 4)).float().clamp_min(1e-12) / 448
-        scaled = groups / descale[..., None, None, None]
-        codes.append(scaled.to(torch.float8_e4m3fn).flatten(1, 2).transpose(1, 2))
-        descales[f"{letter}_descale"] = descale
-    out = find(module, function)(*codes, softmax_scale=x.scale, causal=x.causal, **descales)
-    return _first(out).transpose(1, 2).to(x.query.dtype)
+    name, module, function = PACKAGES[architecture]
+    if target_of(x.query.device).architecture != architecture:
+        raise UnavailableError(f"{name} has FP8 only on {architecture}")
+    find(module, function)
+    options = {"is_causal": x.causal, "scale": x.scale, "enable_gqa": x.grouped}
+    return attention(*x.tensors, **options, precision="fp8", backend="flash")  # type: ignore[arg-type]
 
 
 def _sage(x: Inputs) -> Any:
@@ -150,9 +151,8 @@ ON_GPUS: dict[str, Attention] = {
     "fa2": functools.partial(_flash, "flash_attn"),
     "fa3": functools.partial(_flash, "flash_attn_interface"),
     "fa4": functools.partial(_flash, "flash_attn.cute"),
-    "fa3_fp8": functools.partial(_flash_fp8, "flash_attn_interface", "flash_attn_func"),
-    # FlashAttention-4 has documented descales on this function alone.
-    "fa4_fp8": functools.partial(_flash_fp8, "flash_attn.cute.interface", "_flash_attn_fwd"),
+    "fa3_fp8": functools.partial(_flash_fp8, "sm_90"),
+    "fa4_fp8": functools.partial(_flash_fp8, "sm_100"),
     "sage": _sage,
     "kitchen": _kitchen,
 }

@@ -9,7 +9,7 @@ import torch
 
 from attn8.spec.recipe import PRECISIONS
 
-BACKENDS = ("cpu", "triton", "reference")
+BACKENDS = ("cpu", "triton", "flash", "reference")
 ALIGNMENTS = ("top_left", "bottom_right")
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

@@ -1,8 +1,7 @@
 """Decides whether the Triton kernels can and should run. Triton is imported on first use."""
 
+import functools
 import importlib.util
-import os
-import warnings
 from contextlib import AbstractContextManager
 
 import torch
@@ -16,11 +15,17 @@ from attn8.backends.protocol import (
     Tensors,
     unsupported_by_kernels,
 )
-from attn8.backends.triton import verdict
-from attn8.backends.triton.tiles import CHIPS, Target, Tile, architecture_of
-from attn8.numerics.exact import exact
-from attn8.numerics.metrics import relative_error
-from attn8.spec.problem import Operand, Problem
+from attn8.backends.triton import race
+from attn8.backends.triton.tiles import (
+    CHIPS,
+    Target,
+    Tile,
+    architecture_of,
+    is_interpreted,
+    kernel_name,
+    target_of,
+)
+from attn8.spec.problem import Problem
 
 # Queries in a tile, warps and pipeline stages, for attn8 tune to try.
 SCHEDULES = ((64, 4, 2), (64, 4, 3), (128, 4, 2), (128, 8, 2), (128, 8, 3))
@@ -30,11 +35,11 @@ _LONGEST = 2**28
 # Estimates, not measurements: below these, three launches and a pass over the inputs cannot pay.
 _FEWEST_TOKENS = 2048
 _FEWEST_PRODUCTS = 2**35
-_SELF_CHECK_BOUNDS = {"auto": 0.04, "int16": 0.006}
 
 
-def _interpreted() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
 
 
 class TritonBackend:
@@ -45,31 +50,22 @@ class TritonBackend:
     )
 
     def __init__(self) -> None:
-        self._is_interpreted = _interpreted()
-        self._verdicts: dict[torch.device, str | None] = {}
         self._failed_kinds: dict[tuple[torch.device, str], str] = {}
 
     def precision_for(self, problem: Problem) -> str:
         return problem.precision
 
     def kernel(self, device: torch.device) -> str:
-        return "interpreter" if self._is_interpreted else architecture_of(device)
+        return kernel_name(device)
 
     def unavailable(self, device: torch.device) -> str | None:
-        if device in self._verdicts:
-            return self._verdicts[device]
-        if device.type != "cuda" and not (device.type == "cpu" and _interpreted()):
+        if device.type != "cuda" and not (device.type == "cpu" and is_interpreted()):
             return f"the tensors are on {device}, not on a GPU"
-        if importlib.util.find_spec("triton") is None:
+        if not _has_triton():
             return "Triton is not installed; it comes with attn8's gpu extra"
-        if not _interpreted() and architecture_of(device) not in CHIPS:
+        if not is_interpreted() and architecture_of(device) not in CHIPS:
             return f"there is no kernel for {architecture_of(device)}"
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return "the first call on a device must come before a CUDA graph is captured"
-        fault = self._verdicts[device] = self._self_check(device)
-        if fault is not None:
-            warnings.warn(f"attn8's GPU kernels are OFF on {device}: {fault}", RuntimeWarning, 1)
-        return fault
+        return None
 
     def unsupported(self, problem: Problem) -> str | None:
         if max(problem.queries, problem.keys) > _LONGEST:
@@ -86,72 +82,42 @@ class TritonBackend:
             return tuning.overrule(problem, kernel, reason)
         if (reason := tuning.overrule(problem, kernel, LOST_THE_RACE)) != LOST_THE_RACE:
             return reason
-        return self._why_slower(problem, kernel)
+        return self._why_slower(problem)
 
-    def _why_slower(self, problem: Problem, kernel: str) -> str | None:
-        kind = problem.device, verdict.kind_of(problem)
+    def _why_slower(self, problem: Problem) -> str | None:
+        kind = problem.device, race.kind_of(problem)
         if kind not in self._failed_kinds:
             try:
-                return verdict.why_slower(problem, kernel, self.run)
+                return race.why_slower(problem, self.run)
             except KernelError as failure:
+                if not failure.is_lasting:
+                    raise
                 self._failed_kinds[kind] = str(failure)
         raise KernelError(self._failed_kinds[kind])
 
     def target(self, problem: Problem) -> Target:
-        kernel = self.kernel(problem.device)
-        tuned = tuning.schedule(problem, kernel, SCHEDULES)
-        # The interpreter stands in for the chip that has every format.
-        interpreted = kernel == "interpreter"
-        return Target("sm_90" if interpreted else kernel, interpreted, tuned and Tile(*tuned))
+        usual = target_of(problem.device)
+        tuned = tuning.schedule(problem, self.kernel(problem.device), SCHEDULES)
+        return usual._replace(tile=Tile(*tuned)) if tuned else usual
 
     def run(self, problem: Problem) -> Tensors:
         from attn8.backends.triton import launch
 
-        with _on(problem.device):
+        with running_on(problem.device):
             return launch.run(problem, self.target(problem))
 
     def pack(self, problem: Problem) -> Packed:
         from attn8.backends.triton import launch
 
         device = problem.device
-        with _on(device):
+        with running_on(device):
             packed = launch.pack(problem, self.target(problem))
 
         def run() -> Tensors:
-            with _on(device):
+            with running_on(device):
                 return packed.run()
 
         return Packed(run, packed.nbytes)
-
-    def read_pages(
-        self, problem: Problem, tables: Tensors, opened: Tensors
-    ) -> tuple[Tensors, float]:
-        from attn8.backends.triton import pages
-
-        with _on(problem.device):
-            return pages.attend(problem, self.target(problem), tables, opened)
-
-    def _self_check(self, device: torch.device) -> str | None:
-        """A narrow and a widened head, with enough tiles to fill the pipelines of both loops."""
-        generator = torch.Generator().manual_seed(0)
-        shape = (3, 1, 2, 648, 128)
-        data = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").half()
-        data[0, :, 1] *= 8
-
-        def problem(x: torch.Tensor, precision: str) -> Problem:
-            query, key, value = map(Operand, (x[0, :, :, :100], x[1], x[2]))
-            return Problem(query, key, value, x.dtype, precision, right=0, bottom_right=True)
-
-        want = exact(problem(data.float(), "exact"))[0]
-        for precision, bound in _SELF_CHECK_BOUNDS.items():
-            try:
-                out = self.run(problem(data.to(device), precision))[0]
-                errors = list(map(relative_error, out[0].cpu(), want[0]))
-            except Exception as failure:  # Whatever the compiler or driver raised is the finding.
-                return f"the self-check raised {type(failure).__name__}: {failure}"
-            if off := [error for error in errors if not error <= bound]:
-                return f"the self-check of {precision} was off by {max(off):.1%}"
-        return None
 
 
 def _why_hopeless(problem: Problem) -> str | None:
@@ -163,8 +129,8 @@ def _why_hopeless(problem: Problem) -> str | None:
     return None
 
 
-def _on(device: torch.device) -> AbstractContextManager[None]:
-    if not _interpreted():
+def running_on(device: torch.device) -> AbstractContextManager[None]:
+    if not is_interpreted():
         return torch.cuda.device(device)
     from attn8.backends.triton.interpreter import quiet_and_patched
 

@@ -4,22 +4,29 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from attn8.backends.protocol import Packed, Tensors
-from attn8.backends.triton import inputs
-from attn8.backends.triton.compiled import Launch, Launcher, constants
-from attn8.backends.triton.kernels.arguments import TILE, Extent, Loop, Source, Strided, count_of
+from attn8.backends.protocol import KernelError, Packed, Tensors, warn_once
+from attn8.backends.triton import inputs, tile_maps, trials
+from attn8.backends.triton.compiled import Launch, Launcher, Plans, Trial, constants
+from attn8.backends.triton.kernels.arguments import (
+    TILE,
+    WORD,
+    Extent,
+    Loop,
+    Recipe,
+    Source,
+    Strided,
+    count_of,
+)
 from attn8.backends.triton.kernels.flash import attend
-from attn8.backends.triton.kernels.masks import WORD, survey_mask
+from attn8.backends.triton.kernels.masks import survey_mask
 from attn8.backends.triton.kernels.pack import pack as pack_codes
 from attn8.backends.triton.kernels.statistics import take_statistics
 from attn8.backends.triton.tiles import CHIPS, Target, schedule_for
-from attn8.backends.triton.workspace import lay_out, recipe_for
+from attn8.backends.triton.workspace import lay_out, precision_for, recipe_for
 from attn8.spec.problem import OPTIONS, Problem, compact
 
 _MOST_CHANNELS = 128  # Of the values, for one program: more sums would not fit the registers.
-_MOST_PLANS = 512
 
 
 class Held(NamedTuple):
@@ -32,31 +39,16 @@ class Held(NamedTuple):
     sinks: torch.Tensor | None
 
 
-class _TileMap:
-    """Sees a whole workspace as rows: of keys, or of a value channel's tokens."""
-
-    def __init__(self, nbytes: int, held_as: str, rows: int, columns: int) -> None:
-        self._is_fp8 = held_as != "int8"
-        stand_in = torch.empty(0, dtype=torch.int8, device="cpu")
-        shape = [nbytes // columns, columns]
-        self._fields = vars(TensorDescriptor(stand_in, shape, [columns, 1], [rows, columns]))
-
-    def of(self, workspace: torch.Tensor) -> TensorDescriptor:
-        """Skips the constructor, whose checks take as long as a launch."""
-        descriptor = TensorDescriptor.__new__(TensorDescriptor)
-        base = workspace.view(torch.float8_e4m3fn) if self._is_fp8 else workspace
-        descriptor.__dict__ = self._fields | {"base": base}
-        return descriptor
-
-
 class Plan:
-    def __init__(self, problem: Problem, target: Target) -> None:
-        self.recipe = recipe = recipe_for(problem, target)
+    def __init__(self, problem: Problem, target: Target, recipe: Recipe | None = None) -> None:
+        self.recipe = recipe = recipe or recipe_for(problem, target)
         self.outputs, self._softcap = problem.outputs, problem.softcap
-        self._extent = extent = inputs.extent(problem)
-        offsets = problem.query_offsets
+        extent, offsets = inputs.extent(problem), problem.query_offsets
+        # A plan outlives its call, so it keeps no tensor.
+        self._extent = extent if offsets is None else None
+        self._target, is_split = target, _suits_hoppers_kernel(problem, recipe, target)
         sequences = len(problem.query.data) if offsets is None else len(offsets) - 1
-        self.layout, self.nbytes = lay_out(recipe, extent, sequences)
+        self.layout, self.nbytes = lay_out(recipe, extent, sequences, is_split)
         self._heads = sequences * extent.key_heads
         self._slots = extent.key_heads * extent.group * count_of(extent.queries.slots)
         self._tiles = extent.key_heads * count_of(extent.keys.slots)
@@ -66,34 +58,33 @@ class Plan:
         self.loop = loop = Loop(
             rows=schedule.tile.queries,
             channels=min(recipe.value_width, _MOST_CHANNELS),
+            strip=min(recipe.value_width, _MOST_CHANNELS // 2),
             threads=chip.lanes * schedule.tile.warps,
             stages=schedule.tile.stages,
             careful_stages=1 if recipe.planes == 2 or recipe.width > 128 else schedule.tile.stages,
             banded=problem.left is not None or problem.right is not None,
             mask_has_rows=mask is not None and compact(mask).shape[2] > 1,
             has_ptx=target.architecture.startswith("sm_") and not target.interpreted,
+            lists_lean_tiles=is_split,
             biased_products=not chip.copies_tiles,
         )
-        self._maps = None
-        if chip.copies_tiles and recipe.score_format != "none":
-            self._maps = (
-                _TileMap(self.nbytes, recipe.score_format, TILE.value, recipe.width),
-                _TileMap(self.nbytes, recipe.value_format, loop.channels, TILE.value),
-            )
+        self._maps: list[tile_maps.TileMap | None] = [None, None]
+        if is_split:
+            self._hopper_maps = tile_maps.for_hopper(recipe, self.layout, self.nbytes)
+        elif chip.copies_tiles and recipe.score_format != "none":
+            self._maps = tile_maps.for_lean_loop(recipe, loop, self.nbytes)
         self._sources = None
         if not (problem.quantized or any(x.data.is_neg() for x in problem.operands)):
             self._sources = [inputs.source(x)[1:] for x in problem.operands]
-        self._out = (*inputs.steps(self.outputs.shape, self.outputs.strides), self.outputs.shape[3])
+        self._out = (*self.outputs.strides, self.outputs.shape[3])
         self._constants = constants(recipe), constants(loop)
         self._packing = {"num_warps": schedule.packing_warps, "num_stages": 1}
         self._attending = schedule.options
-        mask_dtype = None if mask is None else mask.dtype
-        variant = (target, recipe, loop, mask_dtype, self._softcap is None, offsets is None)
-        self.launcher = Launcher(target.interpreted, variant)
+        self.launcher = Launcher(problem.device, target.interpreted)
 
     def packing(self, problem: Problem) -> tuple[Held, list[Launch]]:
         workspace = torch.empty(self.nbytes, dtype=torch.int8, device=self.outputs.device)
-        extent = self._extent if problem.query_offsets is None else inputs.extent(problem)
+        extent = self._extent or inputs.extent(problem)
         shared = workspace, self.layout, extent, *self._read(problem), *inputs.rotary(problem)
         recipe = self._constants[0]
         seen, sample = inputs.mask_summary(problem)
@@ -132,16 +123,40 @@ class Plan:
         launch = Launch(survey_mask, batch * heads * slots * tiles, arguments, {"num_warps": 8})
         return bits or mask, survey, launch
 
-    def attending(self, held: Held) -> tuple[Tensors, Launch]:
+    def attending(self, held: Held) -> tuple[Tensors, list[Launch]]:
         out, lse = self.outputs.allocate()
-        maps = (None, None) if self._maps is None else [x.of(held.workspace) for x in self._maps]
-        arguments = (
-            held.workspace, self.layout, held.extent, *maps, held.mask, held.survey, self._softcap,
-            held.sinks, Source(out, *self._out),
-            inputs.strided(lse[..., None]) if self.outputs.with_lse else None, *self._constants,
-        )  # fmt: skip
+        shared, to = (held.workspace, self.layout, held.extent), Source(out, *self._out)
+        own_lse = lse if self.outputs.with_lse else None
+        if self.loop.lists_lean_tiles and own_lse is None:
+            own_lse = lse.new_empty(self.outputs.shape[:3])
+        maps = [x and x.of(held.workspace) for x in self._maps]
+        options = held.mask, held.survey, self._softcap, held.sinks
+        arguments = (*shared, *maps, *options, to, own_lse, *self._constants)
         parts = TILE.value // self.loop.rows * (self.recipe.value_width // self.loop.channels)
-        return (out, lse), Launch(attend, self._slots * parts, arguments, self._attending)
+        launches = [Launch(attend, self._slots * parts, arguments, self._attending)]
+        if self.loop.lists_lean_tiles:
+            from attn8.backends.triton.kernels.hopper import attend_on_hopper
+
+            maps = [x and x.of(held.workspace) for x in self._hopper_maps]
+            arguments = (*shared, *maps, to, own_lse, self._constants[0], self._target.variant)
+            programs = min(self._slots, self._target.cores)
+            launches.append(Launch(attend_on_hopper, programs, arguments, {"num_warps": 4}))
+        return (out, lse), launches
+
+    def launches(self, problem: Problem) -> tuple[Tensors, list[Launch]]:
+        held, packing = self.packing(problem)
+        result, attending = self.attending(held)
+        return result, packing + attending
+
+    def trial(self, problem: Problem) -> Trial:
+        """On few cores, so that each takes several turns."""
+        is_one_number = problem.queries * problem.head_sizes[1] == 1  # Its strides are 1.
+        queries = 1 if is_one_number else trials.QUERIES
+        small = trials.small_call(
+            problem, queries, trials.KEYS, precision_for(problem, self._target)
+        )
+        result, launches = Plan(small, self._target._replace(cores=3), self.recipe).launches(small)
+        return Trial(launches, lambda: trials.fault_in(small, result))
 
     def pack(self, problem: Problem) -> Held:
         held, launches = self.packing(problem)
@@ -149,12 +164,26 @@ class Plan:
         return held
 
     def run(self, held: Held) -> Tensors:
-        result, launch = self.attending(held)
-        self.launcher(launch)
+        result, launches = self.attending(held)
+        self.launcher(*launches)
         return result
 
 
-_plans: dict[tuple[Any, ...], Plan] = {}
+def _suits_hoppers_kernel(problem: Problem, recipe: Recipe, target: Target) -> bool:
+    # It merges parts in the output, so each part must be within that dtype's range.
+    may_overflow = problem.out_dtype == torch.float16 and recipe.value_dtype != "float16"
+    return (
+        target.architecture == "sm_90"
+        and target.has_gluon
+        and recipe.score_format != "none"
+        and {recipe.width, recipe.value_width} <= {64, 128}
+        and problem.head_sizes[1] % 8 == 0
+        and problem.softcap is None
+        and not may_overflow
+    )
+
+
+_plans = Plans[Plan]()
 
 
 _settings_of = attrgetter(
@@ -164,18 +193,33 @@ _settings_of = attrgetter(
 _PLAIN = frozenset([type(None), bool, int, str, torch.dtype])  # Quicker to tell than a tensor.
 
 
-def plan_for(problem: Problem, target: Target) -> Plan:
-    key = target, *[
+def outline_of(problem: Problem) -> list[Any]:
+    return [
         x if type(x) in _PLAIN or not isinstance(x, torch.Tensor)
         else (x.shape, x.stride(), x.dtype, x.data_ptr() % 16, x.is_neg())
         for x in _settings_of(problem)
     ]  # fmt: skip
-    plan = _plans.get(key)
-    if plan is None:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        plan = _plans[key] = Plan(problem, target)
-    return plan
+
+
+def plan_for(problem: Problem, target: Target) -> Plan:
+    """Its binaries are loaded and proven."""
+    key = target, *outline_of(problem)
+    return _plans.get(key) or _plans.add(key, _loaded_plan(problem, target))
+
+
+def _loaded_plan(problem: Problem, target: Target) -> Plan:
+    try:
+        plan = Plan(problem, target)
+        plan.launcher.load(plan.launches(problem)[1], lambda: plan.trial(problem))
+        return plan
+    except (KernelError, ImportError, AttributeError) as failure:
+        # Gluon is experimental, and changes from one Triton to the next.
+        is_lasting = getattr(failure, "is_lasting", True)
+        if not (is_lasting and _suits_hoppers_kernel(problem, recipe_for(problem, target), target)):
+            raise
+        plan = _loaded_plan(problem, target._replace(has_gluon=False))
+        warn_once(f"attn8 runs its portable kernel in place of Hopper's: {failure}")
+        return plan
 
 
 def run(problem: Problem, target: Target) -> Tensors:
@@ -186,6 +230,4 @@ def run(problem: Problem, target: Target) -> Tensors:
 def pack(problem: Problem, target: Target) -> Packed:
     plan = plan_for(problem, target)
     held = plan.pack(problem)
-    if not plan.launcher.has_loaded(attend):  # Later, the inputs will be gone.
-        plan.launcher.load(plan.attending(held)[1])
     return Packed(lambda: plan.run(held), plan.nbytes)

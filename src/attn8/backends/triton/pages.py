@@ -1,12 +1,15 @@
 """Hands a few queries and a cache's pages to the GPU."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import triton
 
 from attn8.backends.protocol import Tensors
 from attn8.backends.triton import inputs
-from attn8.backends.triton.compiled import Launch, Launcher, constants
-from attn8.backends.triton.kernels.arguments import Source, disguised
+from attn8.backends.triton.compiled import Launch, Launcher, Trial, constants, signature
+from attn8.backends.triton.kernels.arguments import Source, Strided, disguised
 from attn8.backends.triton.kernels.decode import (
     MOST_SPLITS,
     ROWS,
@@ -16,11 +19,13 @@ from attn8.backends.triton.kernels.decode import (
     join_splits,
 )
 from attn8.backends.triton.kernels.pages import Channels
-from attn8.backends.triton.tiles import Target
+from attn8.backends.triton.tiles import is_interpreted
 from attn8.numerics.page_codes import PAGE, Layout
 from attn8.spec.problem import Problem
 
 _FEWEST_PAGES_PER_SPLIT = 4
+
+_launchers: dict[tuple[Any, ...], Launcher] = {}
 
 
 def _channels(width: int, is_key: bool) -> Channels:
@@ -57,8 +62,8 @@ def launches(
         partial, noises, constants(keys), constants(values),
     )  # fmt: skip
     joining = (
-        step, partial, inputs.sinks(problem), Source(*inputs.strided(out), values.width),
-        inputs.strided(lse[..., None]) if problem.return_lse else None, constants(values),
+        step, partial, inputs.sinks(problem), Source(*Strided(out, *out.stride()), values.width),
+        lse if problem.return_lse else None, constants(values),
     )  # fmt: skip
     options = {"num_warps": 4 if max(keys.held, values.held) <= 128 else 8, "num_stages": 1}
     return (out, lse), noises, [
@@ -68,11 +73,15 @@ def launches(
 
 
 def attend(
-    problem: Problem, target: Target, tables: Tensors, opened: Tensors
-) -> tuple[Tensors, float]:
-    """The result, and the most noise that a page put on the scores. Waits for the device."""
+    problem: Problem, tables: Tensors, opened: Tensors, trial: Callable[[], Trial]
+) -> tuple[Tensors, torch.Tensor]:
+    """The result, and the noise that pages put on the scores: the most that each program met."""
     result, noises, both = launches(problem, tables, opened)
-    options = tuple(each.name for each in problem.options)
-    launcher = Launcher(target.interpreted, ("pages", target, problem.head_sizes, options))
+    key = problem.device, signature(both)
+    launcher = _launchers.get(key)
+    if launcher is None:
+        launcher = Launcher(problem.device, is_interpreted())
+        launcher.load(both, trial)
+        _launchers[key] = launcher
     launcher(*both)
-    return result, float(noises.cpu().max())
+    return result, noises

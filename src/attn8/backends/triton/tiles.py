@@ -4,6 +4,7 @@ The entries fit the registers and shared memory of each chip. None has been time
 """
 
 import functools
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +47,9 @@ class Target(NamedTuple):
     architecture: str
     interpreted: bool = False
     tile: Tile | None = None  # In place of the usual one.
-    fp8_values: bool = False  # Weights and values in FP8 beside int8 scores, to time that.
+    cores: int = 132
+    has_gluon: bool = True
+    variant: int = 0
 
 
 class Schedule(NamedTuple):
@@ -75,11 +78,42 @@ def schedule_for(target: Target, width: int, value_width: int) -> Schedule:
     return Schedule(tile, options, _packing_warps(target.architecture, max(width, value_width)))
 
 
+class ProductTile(NamedTuple):
+    """Of a linear layer's output."""
+
+    tokens: int
+    outputs: int
+    warps: int
+    stages: int
+
+
+def product_tile(target: Target) -> ProductTile:
+    if target.architecture.startswith("gfx"):
+        return ProductTile(128, 128, 8, 2)
+    return ProductTile(128, 128, 8 if target.architecture == "sm_100" else 4, 3)
+
+
 def _packing_warps(architecture: str, width: int) -> int:
     # With fewer, sm_100 would rotate in tensor memory, which crashes Triton 3.6.
-    if architecture == "sm_100" or (architecture.startswith("sm_") and width > 64):
+    if architecture == "sm_100" or (architecture.startswith("sm_") and width > 128):
         return 16
-    return 8 if width > 32 else 4
+    return 8 if width > 64 or (architecture.startswith("gfx") and width > 32) else 4
+
+
+def is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def kernel_name(device: torch.device) -> str:
+    return "interpreter" if is_interpreted() else architecture_of(device)
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if is_interpreted():  # It stands in for the chip that has every format.
+        return Target("sm_90", interpreted=True, cores=2, has_gluon=False)
+    cores = torch.cuda.get_device_properties(device).multi_processor_count
+    return Target(architecture_of(device), cores=cores)
 
 
 @functools.cache

@@ -7,11 +7,14 @@ import triton.language as tl
 from attn8.backends.triton.kernels.arguments import (
     NOTES_BESIDE_SUMS,
     TILE,
+    WORD,
     Extent,
     Parts,
     Recipe,
     count_of,
 )
+from attn8.backends.triton.kernels.rotation import BLOCK
+from attn8.backends.triton.kernels.runs import SCAN
 from attn8.backends.triton.tiles import CHIPS, Target
 from attn8.spec.problem import Problem
 from attn8.spec.recipe import RECIPES
@@ -36,7 +39,8 @@ def keeps_its_codes(problem: Problem) -> bool:
     )
 
 
-def _precision(problem: Problem, has_fp8: bool) -> str:
+def precision_for(problem: Problem, target: Target) -> str:
+    has_fp8 = CHIPS[target.architecture].fp8 is not None
     if problem.precision == "auto" and problem.quantized:
         return "fp8" if has_fp8 and keeps_its_codes(problem) else "int16"
     outputs = problem.queries * problem.head_sizes[1]
@@ -45,12 +49,10 @@ def _precision(problem: Problem, has_fp8: bool) -> str:
 
 def recipe_for(problem: Problem, target: Target) -> Recipe:
     fp8 = CHIPS[target.architecture].fp8
-    precision = _precision(problem, fp8 is not None)
+    precision = precision_for(problem, target)
     scores, values, noise_limit, _ = RECIPES[precision]
     if precision == "int16":
         scores, values = "none", "fp16"
-    elif target.fp8_values:
-        values = "fp8"
     query, key, value = (operand.data.dtype for operand in problem.operands)
     has_wide = precision in ("auto", "int16")
     is_exact_if_wide = key.itemsize == 2 and problem.cos is None
@@ -77,13 +79,16 @@ def recipe_for(problem: Problem, target: Target) -> Recipe:
     )
 
 
-def lay_out(recipe: Recipe, extent: Extent, sequences: int) -> tuple[Parts, int]:
+def lay_out(
+    recipe: Recipe, extent: Extent, sequences: int, lists_lean_tiles: bool
+) -> tuple[Parts, int]:
     """The offsets, and the size of the whole in bytes."""
     slots = extent.key_heads * extent.group * count_of(extent.queries.slots)
     tiles = extent.key_heads * count_of(extent.keys.slots)
     queries, keys, heads = slots * TILE.value, tiles * TILE.value, sequences * extent.key_heads
     code_bytes = {"none": 0, "int8": 1, "fp8": recipe.fp8.primitive_bitwidth // 8, "fp16": 2}
     narrow, wide = recipe.width * code_bytes[recipe.score_format], recipe.width * 2 * recipe.planes
+    list_words = 1 + triton.cdiv(count_of(extent.keys.slots), SCAN.value) * SCAN.value // WORD.value
     sizes = {
         "key_codes": keys * narrow,
         "value_codes": keys * recipe.value_width * code_bytes[recipe.value_format],
@@ -95,10 +100,12 @@ def lay_out(recipe: Recipe, extent: Extent, sequences: int) -> tuple[Parts, int]
         (queries, "query_steps wide_query_steps query_terms"),
         (keys, "key_flaws"),
         (slots, "slot_step_squares slot_norm_squares"),
-        (tiles, "tile_norm_squares wide_key_steps tile_is_regular"),
+        (tiles, "tile_norm_squares tile_is_regular"),
         (tiles * (NOTES_BESIDE_SUMS.value + recipe.value_width), "tile_notes"),
-        (heads * recipe.width, "key_centre balance"),
-        (heads * recipe.value_width, "value_centre value_unit"),
+        (slots * 2 * list_words * lists_lean_tiles, "tile_lists"),
+        (heads * recipe.width, "key_centre balance inverse_balance"),
+        (heads * recipe.value_width, "value_centre value_unit inverse_value_unit"),
+        (BLOCK.value**2 // 2, "hadamard"),
     ):
         sizes |= dict.fromkeys(names.split(), 4 * count)
     offsets, end = [], 0

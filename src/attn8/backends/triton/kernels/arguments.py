@@ -7,10 +7,13 @@ within another may hold a 1, which Triton 3.6 loses.
 from typing import Any, NamedTuple
 
 import triton.language as tl
+from triton import knobs
 
 # Tokens that share their notes: a slot of queries, or a tile of keys. A program's queries divide
 # this, so neither the layout nor any decision depends on the schedule.
 TILE = tl.constexpr(128)
+INTERPRETED = tl.constexpr(knobs.runtime.interpret)
+WORD = tl.constexpr(32)  # Bits of an integer.
 SAMPLE = tl.constexpr(32)
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
@@ -90,14 +93,17 @@ class Parts(NamedTuple):
     slot_step_squares: Any
     slot_norm_squares: Any
     tile_norm_squares: Any
-    wide_key_steps: Any
     tile_is_regular: Any  # Full, finite, and with values of like sizes.
     tile_notes: Any  # A TileNotes for each.
+    tile_lists: Any  # For each slot, on Hopper: see runs.list_of.
     # [sequence, key head, channel]
     key_centre: Any
     balance: Any  # Multiplies Q and divides K.
+    inverse_balance: Any
     value_centre: Any
     value_unit: Any
+    inverse_value_unit: Any
+    hadamard: Any  # One for all.
 
 
 class TileNotes(NamedTuple):
@@ -107,6 +113,7 @@ class TileNotes(NamedTuple):
     value_sums: Any  # For each channel, in int32: BIAS_BITS, and what weights of 128 give.
     key_step: Any
     log_size: Any
+    wide_key_step: Any
 
 
 NOTES_BESIDE_SUMS = tl.constexpr(TILE.value + 4)  # Floats, with padding to 16 bytes.
@@ -139,10 +146,12 @@ class Loop(NamedTuple):
 
     rows: Any  # Queries and value channels of one program.
     channels: Any
+    strip: Any  # The channels of one product.
     threads: Any
     stages: Any
     careful_stages: Any
     banded: Any
     mask_has_rows: Any
     has_ptx: Any
+    lists_lean_tiles: Any  # For Hopper's own kernel, instead of attending to them.
     biased_products: Any  # Whether an accumulator's first value is free, unlike a conversion.

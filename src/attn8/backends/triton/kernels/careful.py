@@ -7,7 +7,13 @@ import triton
 import triton.language as tl
 
 from attn8.backends.triton.kernels.arguments import INFINITY, LN2, TILE, Extent, Parts, Strided
-from attn8.backends.triton.kernels.formats import encode, holding, in_operand_order, nearest_integer
+from attn8.backends.triton.kernels.formats import (
+    REMAINDER_SCALE,
+    encode,
+    holding,
+    in_operand_order,
+    nearest_integer,
+)
 from attn8.backends.triton.kernels.masks import apply_mask
 from attn8.backends.triton.kernels.places import notes_of
 from attn8.backends.triton.kernels.program import (
@@ -60,25 +66,14 @@ def _multiply(
     """The products, and the keys' step."""
     tile = own.first_tile + first_key // TILE
     keys = tl.trans(_load_tokens(parts.key_codes, parts.wide_keys, tile, first_key, _KEYS, 0, R, L))
-    if R.planes == 2:
-        products = tl.dot(_load_queries(parts, own, 1, R, L), keys)
-        products = tl.dot(query, keys, products)
+    products = tl.dot(query, keys).to(tl.float32)
+    if R.planes == 2:  # Triton 3.6 to 3.8 miscompile a chain through one accumulator on sm_103.
         rest = _load_tokens(parts.key_codes, parts.wide_keys, tile, first_key, _KEYS, 1, R, L)
-        products = tl.dot(query, tl.trans(rest), products)
-    else:
-        products = tl.dot(query, keys).to(tl.float32)
-    step = parts.wide_key_steps + tile if R.planes > 0 else notes_of(parts, tile, R).key_step
-    return products, tl.load(step)
-
-
-@triton.jit
-def _in_strips(sums: tl.tensor) -> tl.tuple:
-    """Multiplied one after the other, two strips of channels need half the registers."""
-    if sums.shape[1] > 64:
-        halves = tl.reshape(sums, [sums.shape[0], 2, sums.shape[1] // 2])
-        return tl.split(tl.permute(halves, 0, 2, 1))
-    else:
-        return (sums,)
+        products = tl.fma(tl.dot(query, tl.trans(rest)), 1 / REMAINDER_SCALE, products)
+        of_queries = tl.dot(_load_queries(parts, own, 1, R, L), keys)
+        products = tl.fma(of_queries, 1 / REMAINDER_SCALE, products)
+    notes = notes_of(parts, tile, R)
+    return products, tl.load(notes.wide_key_step if R.planes > 0 else notes.key_step)
 
 
 @triton.jit
@@ -101,10 +96,9 @@ def _add_values(
 
     row = tile.to(tl.int64) * R.value_width + own.first_channel
     start = holding(parts.value_codes, R.value_format, R) + row * TILE + place
-    STRIP: tl.constexpr = sums[0].shape[1]
     added: tl.tuple = ()
     for strip in tl.static_range(len(sums)):
-        values = tl.trans(load_rows(start + strip * STRIP * TILE, STRIP, _KEYS, TILE, L))
+        values = tl.trans(load_rows(start + strip * L.strip * TILE, L.strip, _KEYS, TILE, L))
         if R.value_format == "int8":
             products = tl.dot(codes, values, tl.dot(high, values) * 128, out_dtype=tl.int32)
         else:
@@ -174,21 +168,25 @@ def _add_run(
 @triton.jit
 def attend_carefully(
     so_far: tl.tuple, call: Call, mask: Strided, survey: Strided, softcap: tl.tensor,
-    AFTER_LEAN: tl.constexpr, R: tl.constexpr, L: tl.constexpr,
+    assured_top: tl.tensor, AFTER_LEAN: tl.constexpr, R: tl.constexpr, L: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The top comes in with the keys centred, and goes out as that of the true scores."""
+    """The top comes in with the keys centred, and goes out as that of the true scores.
+
+    Every query will meet a centred score of at least `assured_top`, here or elsewhere.
+    """
     top, mass, sums, reached = so_far
     parts, own = orient(call, reached, R, L)
     IS_CENTRED: tl.constexpr = R.wide_is_centred and softcap is None
     if AFTER_LEAN and not IS_CENTRED:
         top = tl.where(mass == 0, top, top + _query_terms(parts, own, L))
 
-    state, end = (top, mass, _in_strips(sums)), own.begin // TILE
+    state, end = (top, mass, sums), own.begin // TILE
     while end * TILE < own.end:
         parts_now, own_now = orient(call, end, R, L)
         least_top = 0.0
         if survey is not None:
             least_top = _least_top(state[0], parts_now, softcap, own_now, R, L)
+            least_top = tl.maximum(least_top, assured_top)
         begin, end = next_careful_run(
             parts_now, call.extent, survey, own_now, end, least_top, AFTER_LEAN, R, L
         )

@@ -153,7 +153,7 @@ def attend_pages(
 
 @triton.jit
 def join_splits(
-    step: Step, partial: Partial, sinks: tl.tensor, out: Source, lse: Strided, V: tl.constexpr
+    step: Step, partial: Partial, sinks: tl.tensor, out: Source, lse: tl.tensor, V: tl.constexpr
 ) -> None:
     """One program for each batch item, head and query."""
     queries, splits = revealed(step.queries), revealed(step.splits)
@@ -173,4 +173,4 @@ def join_splits(
     to = pointers(out, batch, head, query, channels)
     store_floats(to, average[None, :], (channels < out.width)[None, :])
     if lse is not None:
-        tl.store(pointers(lse, batch, head, query, tl.arange(0, 1)), log_sum[:, None])
+        tl.store(lse + row + tl.arange(0, 1), log_sum)

@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
-from attn8.backends.triton.kernels.arguments import INFINITY
+from attn8.backends.triton.kernels.arguments import INFINITY, INTERPRETED
 
 _LARGEST_FLOAT16 = tl.constexpr(65504.0)
+# Of a float16's remainder, in the second plane of wide codes.
+REMAINDER_SCALE = tl.constexpr(2.0**10)
 # An integer below 2^22 that is added to these bits is added to the float that they stand for.
 BIAS_BITS, BIAS = tl.constexpr(0x4B400000), tl.constexpr(12582912.0)
 
@@ -25,7 +27,7 @@ def _decode_fp8(
 def load_floats(at: tl.tensor, inside: tl.tensor, DTYPE: tl.constexpr = None) -> tl.tensor:
     """Zeros outside. FP8 arrives as bytes: not every chip, nor the interpreter, converts it."""
     stored = tl.load(at, inside, other=0.0)
-    if stored.dtype == tl.bfloat16:  # The interpreter has no arithmetic for it.
+    if INTERPRETED and stored.dtype == tl.bfloat16:  # It has no arithmetic for that.
         x = (stored.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
     elif DTYPE == "float8_e4m3fn":
         x = _decode_fp8(stored.to(tl.int32), 3, 7, (stored & 127) == 127)
@@ -39,24 +41,49 @@ def load_floats(at: tl.tensor, inside: tl.tensor, DTYPE: tl.constexpr = None) ->
 
 
 @triton.jit
+def bfloat16_bits(x: tl.tensor) -> tl.tensor:
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+
+
+@triton.jit
 def store_floats(at: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
-    if at.dtype.element_ty == tl.bfloat16:  # The interpreter would truncate.
-        bits = x.to(tl.int32, bitcast=True)
-        rounded = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
-        tl.store(at, rounded.to(tl.int16).to(tl.bfloat16, bitcast=True), inside)
+    if INTERPRETED and at.dtype.element_ty == tl.bfloat16:  # It would truncate.
+        tl.store(at, bfloat16_bits(x).to(tl.int16).to(tl.bfloat16, bitcast=True), inside)
     elif at.dtype.element_ty == tl.float16:
         # Rounding errors must not turn the largest values into infinities.
         overflows = (tl.abs(x) > _LARGEST_FLOAT16) & (tl.abs(x) != INFINITY)
         top = tl.where(x < 0, -_LARGEST_FLOAT16, _LARGEST_FLOAT16)
         tl.store(at, tl.where(overflows, top, x).to(tl.float16), inside)
     else:
-        tl.store(at, x, inside)
+        tl.store(at, x.to(at.dtype.element_ty), inside)
 
 
 @triton.jit
 def binade(x: tl.tensor) -> tl.tensor:
     """The largest power of two that is at most |x|."""
     return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def inverse_binade(x: tl.tensor) -> tl.tensor:
+    """1 / binade(x), without a division."""
+    return (0x7F000000 - (x.to(tl.int32, bitcast=True) & 0x7F800000)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _larger_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def row_sizes(x: tl.tensor) -> tl.tuple:
+    """Each row's largest magnitude, or zero if it is not finite; and whether it is finite."""
+    if INTERPRETED:  # It takes a Python call for each step of any other reduction than its own.
+        sizes = tl.max(tl.where(x == x, tl.abs(x), INFINITY), 1)
+    else:
+        sizes = tl.reduce(tl.abs(x), 1, _larger_or_nan)
+    return tl.where(sizes < INFINITY, sizes, 0.0), sizes < INFINITY
 
 
 @triton.jit
@@ -73,7 +100,7 @@ def nearest_integer(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def encode(x: tl.tensor, FORMAT: tl.constexpr, R: tl.constexpr) -> tl.tensor:
     if FORMAT == "int8":
-        codes = nearest_integer(x).to(tl.int8)
+        codes = (x + BIAS).to(tl.int32, bitcast=True).to(tl.int8)
     elif FORMAT == "fp16":
         codes = x.to(tl.float16)
     elif R.round_by_hand:

@@ -18,11 +18,12 @@ from attn8.backends.triton.kernels.program import (
     first_query,
     load_columns,
     load_rows,
+    no_sums,
     orient,
 )
 from attn8.backends.triton.kernels.runs import next_lean_run
 
-_LOG_UNIT_RANGE = tl.constexpr(30.0)  # A lower unit could make the sums overflow.
+LOG_UNIT_RANGE = tl.constexpr(30.0)  # A lower unit could make the sums overflow.
 # Added to a weight, it leaves the weight's whole part, less 128, in the float's second byte.
 _TO_SECOND_BYTE = tl.constexpr(49152.0 + 128)
 _SECOND_BYTES = tl.constexpr("{.reg .b32 both; prmt.b32 both, $1, $2, 0x51; cvt.u16.u32 $0, both;}")
@@ -55,11 +56,11 @@ def _load_values(
         return tl.trans(maps.value_codes.load([maps.first_value_row + row.to(tl.int32), 0]))
     else:
         start = holding(parts.value_codes, R.value_format, R) + row * TILE
-        return tl.trans(load_rows(start, L.channels, TILE, TILE, L))
+        return tl.trans(load_rows(start, L.strip, TILE, TILE, L))
 
 
 @triton.jit
-def _log_top(R: tl.constexpr) -> tl.tensor:
+def log_top(R: tl.constexpr) -> tl.tensor:
     """The top weight is 254, which leaves room for the dither; or 128, which every FP8 holds."""
     return 7.988684686772166 if R.value_format == "int8" else 7.0
 
@@ -80,14 +81,18 @@ def _multiply(query: tl.tensor, keys: tl.tensor, R: tl.constexpr, L: tl.constexp
 
 
 @triton.jit
+def dither(keys: tl.tensor) -> tl.tensor:
+    """The same in each thread of a row, and so a constant of the instruction."""
+    turn = (((keys >> 3) * 2 + (keys & 1)) * 13 & 31).to(tl.float32)
+    return turn * (1 / 32) + (1 / 64 + _TO_SECOND_BYTE)
+
+
+@triton.jit
 def _round_weights(
     weights: tl.tensor, sizes: tl.tensor, R: tl.constexpr, L: tl.constexpr
 ) -> tl.tensor:
     """To 8 bits, less 128. Dithered, or a tail of small weights would all round to zero."""
-    keys = tl.arange(0, TILE)
-    # The same in each thread of a row, and so a constant of the instruction.
-    dither = (((keys >> 3) * 2 + (keys & 1)) * 13 & 31).to(tl.float32) * (1 / 32) + 1 / 64
-    shifted = tl.fma(weights, sizes, (dither + _TO_SECOND_BYTE)[None, :])
+    shifted = tl.fma(weights, sizes, dither(tl.arange(0, TILE))[None, :])
     bits = in_operand_order(shifted.to(tl.int32, bitcast=True), R)
     if L.has_ptx:  # The compiler would shift each weight first.
         return tl.inline_asm_elementwise(_SECOND_BYTES, "=h,r,r", [bits], tl.int8, True, 2)
@@ -96,33 +101,43 @@ def _round_weights(
 
 
 @triton.jit
-def _weigh_values(
-    weights: tl.tensor, parts: Parts, maps: TileMaps, own: Queries, tile: tl.tensor,
-    R: tl.constexpr, L: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Never added to the sums within the matrix unit: Hopper's FP8 accumulator is narrow.
+def _add_values(
+    sums: tl.tuple, rescale: tl.tensor, weights: tl.tensor, parts: Parts, maps: TileMaps,
+    own: Queries, tile: tl.tensor, R: tl.constexpr, L: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Never within the matrix unit: Hopper's FP8 accumulator is narrow.
 
     Integer products come with BIAS added, which spares their conversion.
     """
-    sizes = load_columns(notes_of(parts, tile, R).value_sizes, TILE, L)
-    row = tile.to(tl.int64) * R.value_width + own.first_channel
+    notes = notes_of(parts, tile, R)
+    sizes = load_columns(notes.value_sizes, TILE, L)
     if R.value_format == "int8":
         codes = _round_weights(weights, sizes, R, L)
-        values = _load_values(parts, maps, row, R, L)
-        start = load_columns(notes_of(parts, tile, R).value_sums + own.first_channel, L.channels, L)
-        start = tl.broadcast_to(start.to(tl.int32, bitcast=True), [L.rows, L.channels])
-        return tl.dot(codes, values, start, out_dtype=tl.int32).to(tl.float32, bitcast=True)
     else:
         codes = encode(in_operand_order(weights * sizes, R), "fp8", R)
-        return tl.dot(codes, _load_values(parts, maps, row, R, L))
+    added: tl.tuple = ()
+    for strip in tl.static_range(len(sums)):
+        channel = own.first_channel + strip * L.strip
+        values = _load_values(parts, maps, tile.to(tl.int64) * R.value_width + channel, R, L)
+        if R.value_format == "int8":
+            start = load_columns(notes.value_sums + channel, L.strip, L).to(tl.int32, bitcast=True)
+            start = tl.broadcast_to(start, [L.rows, L.strip])
+            products = tl.dot(codes, values, start, out_dtype=tl.int32).to(tl.float32, bitcast=True)
+        else:
+            products = tl.dot(codes, values)
+        added += (tl.fma(sums[strip], rescale[:, None], products),)
+    return added
 
 
 @triton.jit
 def _add_run(
-    state: tl.tuple, query: tl.tensor, query_steps: tl.tensor, parts: Parts, maps: TileMaps,
+    state: tl.tuple, parts: Parts, maps: TileMaps,
     own: Queries, begin: tl.tensor, end: tl.tensor, R: tl.constexpr, L: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     peak, unit, mass, sums = state  # The first two are of score plus size, in log2.
+    codes = holding(parts.query_codes, R.score_format, R) + first_query(own) * R.width
+    query = load_rows(codes, L.rows, R.width, R.width, L)
+    query_steps = tl.load(parts.query_steps + first_query(own) + tl.arange(0, L.rows))
     surplus = tl.zeros([L.rows], tl.float32)
     for index in tl.range(own.first_tile + begin, own.first_tile + end, num_stages=L.stages):
         tile = tl.cast(index, tl.int32)
@@ -132,16 +147,16 @@ def _add_run(
 
         top = largest * steps + log_size
         peak = tl.maximum(peak, top)
-        top = tl.maximum(top, peak - _LOG_UNIT_RANGE)
+        top = tl.maximum(top, peak - LOG_UNIT_RANGE)
         rescale, unit = tl.exp2(unit - top), top
-        shift = (log_size + _log_top(R)) - top - bias * steps
+        shift = (log_size + log_top(R)) - top - bias * steps
         weights = tl.exp2(tl.fma(products, steps[:, None], shift[:, None]))
 
         mass = mass * rescale + tl.sum(weights, 1) * tl.exp2(-log_size)
-        sums = tl.fma(sums, rescale[:, None], _weigh_values(weights, parts, maps, own, tile, R, L))
+        sums = _add_values(sums, rescale, weights, parts, maps, own, tile, R, L)
         surplus = tl.fma(surplus, rescale, BIAS)
     if R.value_format == "int8":  # A run is short enough that this costs the sums no accuracy.
-        sums -= surplus[:, None]
+        sums = [strip - surplus[:, None] for strip in sums]
     return peak, unit, mass, sums
 
 
@@ -150,20 +165,17 @@ def attend_leanly(
     call: Call, maps: TileMaps, survey: Strided, R: tl.constexpr, L: tl.constexpr
 ) -> tl.tuple:
     """Returns the state that the careful loop goes on from."""
-    parts, own = orient(call, 0, R, L)
-    codes = holding(parts.query_codes, R.score_format, R) + first_query(own) * R.width
-    query = load_rows(codes, L.rows, R.width, R.width, L)
-    steps = tl.load(parts.query_steps + first_query(own) + tl.arange(0, L.rows))
-
+    own = orient(call, 0, R, L)[1]
     lowest, mass = tl.full([L.rows], LOWEST, tl.float32), tl.zeros([L.rows], tl.float32)
-    state = (lowest, lowest, mass, tl.zeros([L.rows, L.channels], tl.float32))
+    state = (lowest, lowest, mass, no_sums(L))
     end = own.begin // TILE
     while end * TILE < own.end:
         parts_now, own_now = orient(call, end, R, L)
         begin, end = next_lean_run(parts_now, call.extent, survey, own_now, end, R, L)
-        state = _add_run(state, query, steps, parts_now, maps, own_now, begin, end, R, L)
+        state = _add_run(state, parts_now, maps, own_now, begin, end, R, L)
 
     _, unit, mass, sums = state
     blind = mass == 0
-    log_sum = tl.where(blind, LOWEST, (unit - _log_top(R) + tl.log2(mass)) * LN2)
-    return log_sum, tl.where(blind, 0.0, 1.0), sums * tl.where(blind, 0.0, 1 / mass)[:, None], end
+    log_sum = tl.where(blind, LOWEST, (unit - log_top(R) + tl.log2(mass)) * LN2)
+    shares = tl.where(blind, 0.0, 1 / mass)[:, None]
+    return log_sum, tl.where(blind, 0.0, 1.0), [strip * shares for strip in sums], end

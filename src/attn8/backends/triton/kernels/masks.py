@@ -3,12 +3,10 @@
 import triton
 import triton.language as tl
 
-from attn8.backends.triton.kernels.arguments import INFINITY, TILE, Extent, Strided
+from attn8.backends.triton.kernels.arguments import INFINITY, TILE, WORD, Extent, Strided
 from attn8.backends.triton.kernels.formats import load_floats
 from attn8.backends.triton.kernels.places import pointers, revealed, start_of
 from attn8.backends.triton.kernels.program import Queries
-
-WORD = tl.constexpr(32)  # Keys whose visibility to one query is held in an integer.
 
 
 @triton.jit

@@ -1,4 +1,7 @@
-"""Codes each input in one pass: descale, RoPE, centre, balance, rotate, round, transpose."""
+"""Codes each input in one pass: descale, RoPE, centre, balance, rotate, round, transpose.
+
+A token that is not finite gets codes that mean nothing, and a NaN in its step or its flaw.
+"""
 
 import triton
 import triton.language as tl
@@ -12,7 +15,16 @@ from attn8.backends.triton.kernels.arguments import (
     Source,
     Strided,
 )
-from attn8.backends.triton.kernels.formats import BIAS_BITS, binade, encode, holding, key_at
+from attn8.backends.triton.kernels.formats import (
+    BIAS_BITS,
+    REMAINDER_SCALE,
+    binade,
+    encode,
+    holding,
+    inverse_binade,
+    key_at,
+    row_sizes,
+)
 from attn8.backends.triton.kernels.places import (
     carve,
     keys_in_reach,
@@ -21,6 +33,7 @@ from attn8.backends.triton.kernels.places import (
     revealed,
     span,
 )
+from attn8.backends.triton.kernels.rotation import load_hadamard, rotate
 from attn8.backends.triton.kernels.sources import (
     read_descale,
     read_keys,
@@ -33,23 +46,6 @@ _WIDE_BINADE = tl.constexpr(2.0**14)  # Of the largest wide code.
 _SMALLEST_SIZE = tl.constexpr(2.0**-40)
 # The lean loop rounds weight times size to 8 bits, so a smaller token would lose its weight.
 _MOST_SIZE_RATIO = tl.constexpr(16.0)
-
-
-@triton.jit
-def _rotate(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """An orthonormal Hadamard transform of each block of up to 64 channels."""
-    SIZE: tl.constexpr = 64 if WIDTH > 64 else WIDTH
-    index = tl.arange(0, SIZE)
-    parity = index[:, None] & index[None, :]
-    parity ^= parity >> 4
-    parity ^= parity >> 2
-    parity ^= parity >> 1
-    # Irregular signs, so that the rotation does not gather a regular pattern in one channel.
-    parity ^= (((index * index * 7 + index * 3) >> 3) % 5 < 2).to(tl.int32)[:, None]
-    hadamard = (1 - 2 * (parity & 1)).to(tl.float16)
-    size = tl.maximum(binade(tl.max(tl.abs(x), 1)), 1e-30)[:, None]
-    blocks = tl.reshape((x * (1 / size)).to(tl.float16), [TILE * WIDTH // SIZE, SIZE])
-    return tl.reshape(tl.dot(blocks, hadamard), [TILE, WIDTH]) * (size * SIZE**-0.5)
 
 
 @triton.jit
@@ -88,13 +84,14 @@ def _store_wide(to: tl.tensor, tile: tl.tensor, x: tl.tensor, R: tl.constexpr) -
     codes, high = holding(to, "fp16", R), x.to(tl.float16)
     _store_tile(codes, tile * R.planes, high)
     if R.planes == 2:
-        _store_tile(codes, tile * 2 + 1, (x - high.to(tl.float32)).to(tl.float16))
+        _store_tile(
+            codes, tile * 2 + 1, ((x - high.to(tl.float32)) * REMAINDER_SCALE).to(tl.float16)
+        )
 
 
 @triton.jit
-def _conditioning(parts: Parts, row: tl.tensor, R: tl.constexpr) -> tl.tuple:
-    at = row.to(tl.int64) * R.width + tl.arange(0, R.width)
-    return tl.load(parts.key_centre + at)[None, :], tl.load(parts.balance + at)[None, :]
+def _of_channels(part: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(part + row.to(tl.int64) * WIDTH + tl.arange(0, WIDTH))[None, :]
 
 
 @triton.jit
@@ -106,30 +103,37 @@ def _pack_queries(
     _, _, queries = span(extent.queries, sequence)
     tokens = first + tl.arange(0, TILE)
     which = (sequence, head, tokens, tokens < queries)
-    x, finite = read_queries(query, extent, cos, sin, which, R)
-    centre, balance = _conditioning(parts, sequence * extent.key_heads + head // extent.group, R)
+    given = read_queries(query, extent, cos, sin, which, R)
+    row = sequence * extent.key_heads + head // extent.group
     each = slot.to(tl.int64) * TILE + tl.arange(0, TILE)
-    tl.store(parts.query_terms + each, tl.sum(x * centre, 1) * scale)
-
-    if R.planes > 0:
-        wide = x * binade(balance)
-        steps = _wide_step_for(tl.max(tl.abs(wide), 1))
-        _store_wide(parts.wide_queries, slot, wide * (1 / steps)[:, None], R)
-        tl.store(parts.wide_query_steps + each, tl.where(finite, steps * scale, float("nan")))
-
-    gain = tl.abs(scale) * LOG2E
-    x *= tl.where(scale < 0, -balance, balance)
-    norm_squares = tl.sum(x * x, 1) * gain * gain
+    balance, gain = _of_channels(parts.balance, row, R.width), tl.abs(scale) * LOG2E
+    sign = tl.where(scale < 0, -1.0, 1.0)
+    x = given * (balance * sign)
+    sizes, finite = row_sizes(x)
+    terms = tl.sum(given * _of_channels(parts.key_centre, row, R.width), 1) * scale
+    tl.store(parts.query_terms + each, tl.where(finite, terms, 0.0))
+    norm_squares = tl.where(finite, tl.sum(x * x, 1) * gain * gain, 0.0)
     tl.store(parts.slot_norm_squares + slot, _typical(norm_squares, tokens < queries))
+    if R.planes > 0:  # Only powers of two leave the caller's numbers unrounded.
+        steps = _wide_step_for(sizes)
+        wide = given * (binade(balance) * sign) * inverse_binade(steps)[:, None]
+        _store_wide(parts.wide_queries, slot, wide, R)
+        steps *= tl.abs(scale)
+        tl.store(parts.wide_query_steps + each, tl.where(finite, steps, float("nan")))
+
     if R.score_format != "none":
         if R.pass_through:
-            steps = _own_step(read_descale(query, extent.queries, which), R.query_dtype, R)
+            steps, unit = (
+                _own_step(read_descale(query, extent.queries, which), R.query_dtype, R),
+                1.0,
+            )
         else:
-            x = _rotate(x, R.width)
-            steps = _step_for(tl.max(tl.abs(x), 1), R)
+            x, unit = rotate(x, load_hadamard(parts.hadamard, R.width))
+            sizes, finite = row_sizes(x)
+            steps = _step_for(sizes, R)
         codes = encode(x * (1 / steps)[:, None], R.score_format, R)
         _store_tile(holding(parts.query_codes, R.score_format, R), slot, codes)
-        steps *= gain
+        steps *= gain * unit
         tl.store(parts.query_steps + each, tl.where(finite, steps, float("nan")))
         tl.store(parts.slot_step_squares + slot, _typical(steps * steps, tokens < queries))
 
@@ -155,26 +159,34 @@ def _pack_keys(
 ) -> tl.tuple:  # fmt: skip
     """Returns which keys are finite, and their typical squared norm."""
     sequence, head, _, seen = which
-    x, finite = read_keys(key, extent, cos, sin, which, R)
-    centre, balance = _conditioning(parts, sequence * extent.key_heads + head, R)
-    centre = tl.where((seen & finite)[:, None], centre, 0.0)
+    given = read_keys(key, extent, cos, sin, which, R)
+    row, notes = sequence * extent.key_heads + head, notes_of(parts, tile, R)
+    centre = _of_channels(parts.key_centre, row, R.width)
+    inverse = _of_channels(parts.inverse_balance, row, R.width)
+    centred = given - seen.to(tl.float32)[:, None] * centre
+    x = centred * inverse
+    sizes, finite = row_sizes(x)
+    norm_square = _typical(tl.where(finite, tl.sum(x * x, 1), 0.0), seen)
     if R.planes > 0:
-        wide = (x - centre if R.wide_is_centred else x) * (1 / binade(balance))
-        step = _wide_step_for(tl.max(tl.max(tl.abs(wide), 1), 0))
-        _store_wide(parts.wide_keys, tile, wide * (1 / step), R)
-        tl.store(parts.wide_key_steps + tile, step)
+        largest = tl.max(sizes, 0)
+        if not R.wide_is_centred:
+            largest += tl.max(tl.abs(centre) * inverse)
+        step = _wide_step_for(2 * largest)  # The balance is less than twice its binade.
+        wide = centred if R.wide_is_centred else given
+        wide *= inverse_binade(_of_channels(parts.balance, row, R.width))
+        _store_wide(parts.wide_keys, tile, wide * inverse_binade(step), R)
+        tl.store(notes.wide_key_step, step)
 
-    x = (x - centre) * (1 / balance)
-    norm_square = _typical(tl.sum(x * x, 1), seen)
     if R.score_format != "none":
         if R.pass_through:
             step = tl.max(_own_step(read_descale(key, extent.keys, which), R.key_dtype, R), 0)
+            unit = 1.0
         else:
-            x = _rotate(x, R.width)
-            step = _step_for(tl.max(tl.max(tl.abs(x), 1), 0), R)
+            x, unit = rotate(x, load_hadamard(parts.hadamard, R.width))
+            step = _step_for(tl.max(row_sizes(x)[0], 0), R)
         codes = encode(x * (1 / step), R.score_format, R)
         _store_tile(holding(parts.key_codes, R.score_format, R), tile, codes)
-        tl.store(notes_of(parts, tile, R).key_step, step)
+        tl.store(notes.key_step, step * unit)
     return finite, norm_square
 
 
@@ -191,26 +203,27 @@ def _pack_values(
 ) -> tl.tuple:
     """Returns which tokens are finite, and whether they are of like sizes."""
     sequence, head, tokens, seen = which
-    x, finite = read_values(value, extent, which, R)
-    channels = tl.arange(0, R.value_width)
-    row = (sequence * extent.key_heads + head).to(tl.int64) * R.value_width
-    centre, unit = (
-        tl.load(parts.value_centre + row + channels),
-        tl.load(parts.value_unit + row + channels),
-    )
-    x = tl.where((seen & finite)[:, None], (x - centre[None, :]) * (1 / unit)[None, :], 0.0)
+    x = read_values(value, extent, which, R)
+    row = sequence * extent.key_heads + head
+    x -= _of_channels(parts.value_centre, row, R.value_width)
+    x *= _of_channels(parts.inverse_value_unit, row, R.value_width)
+    sizes, finite = row_sizes(x)
+    finite |= ~seen
     if R.pass_through:
         steps = _own_step(read_descale(value, extent.keys, which), R.value_dtype, R)
-        sizes = steps / tl.load(parts.value_unit + row)
+        sizes = steps / tl.load(parts.value_unit + row.to(tl.int64) * R.value_width)
     else:
-        sizes = tl.max(tl.abs(x), 1) / _top_codes(tokens, R)
+        sizes = tl.where(seen, sizes, 0.0) / _top_codes(tokens, R)
     sizes = tl.maximum(sizes, _SMALLEST_SIZE)
-    codes = encode(x * (1 / sizes)[:, None], R.value_format, R)
+    x *= tl.where(seen, 1 / sizes, 0.0)[:, None]
+    if R.value_format != "int8":  # A weight of zero would not hide a NaN.
+        x = tl.where((seen & finite)[:, None], x, 0.0)
+    codes = encode(x, R.value_format, R)
     _store_tile(holding(parts.value_codes, R.value_format, R), tile, tl.trans(codes))
     notes = notes_of(parts, tile, R)
     if R.value_format == "int8":
         sums = (tl.sum(codes.to(tl.int32), 0) * 128 + BIAS_BITS).to(tl.float32, bitcast=True)
-        tl.store(notes.value_sums + channels, sums)
+        tl.store(notes.value_sums + tl.arange(0, R.value_width), sums)
 
     largest = tl.max(sizes, 0)
     tl.store(notes.value_sizes + tokens % TILE, sizes / largest)

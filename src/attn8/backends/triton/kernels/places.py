@@ -23,7 +23,9 @@ def carve(workspace: tl.tensor, layout: Parts) -> Parts:
 @triton.jit
 def notes_of(parts: Parts, tile: tl.tensor, R: tl.constexpr) -> TileNotes:
     sizes = parts.tile_notes + tile.to(tl.int64) * (NOTES_BESIDE_SUMS + R.value_width)
-    return TileNotes(sizes, sizes + NOTES_BESIDE_SUMS, sizes + TILE, sizes + TILE + 1)
+    return TileNotes(
+        sizes, sizes + NOTES_BESIDE_SUMS, sizes + TILE, sizes + TILE + 1, sizes + TILE + 2
+    )
 
 
 @triton.jit
@@ -53,6 +55,13 @@ def span(axis: Axis, sequence: tl.tensor) -> tl.tuple:
     else:
         first = tl.load(axis.offsets + sequence)
         return sequence * 0, first, tl.load(axis.offsets + sequence + 1) - first
+
+
+@triton.jit
+def row_of(extent: Extent, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Where a head begins in the LSE."""
+    heads = extent.key_heads * extent.group
+    return (batch.to(tl.int64) * heads + head) * revealed(extent.queries.tokens)
 
 
 @triton.jit

@@ -70,6 +70,15 @@ def orient(call: Call, tile: tl.tensor, R: tl.constexpr, L: tl.constexpr) -> tl.
 
 
 @triton.jit
+def no_sums(L: tl.constexpr) -> tl.tuple:
+    """In strips of channels. Multiplied one after the other, they need fewer registers."""
+    strips: tl.tuple = ()
+    for _ in tl.static_range(L.channels // L.strip):
+        strips += (tl.zeros([L.rows, L.strip], tl.float32),)
+    return strips
+
+
+@triton.jit
 def first_query(own: Queries) -> tl.tensor:
     """Its index among all those of the workspace."""
     return own.slot.to(tl.int64) * TILE + own.first % TILE

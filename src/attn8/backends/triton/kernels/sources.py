@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attn8.backends.triton.kernels.arguments import INFINITY, Axis, Extent, Source, Strided
+from attn8.backends.triton.kernels.arguments import Axis, Extent, Source, Strided
 from attn8.backends.triton.kernels.formats import load_floats
 from attn8.backends.triton.kernels.places import diagonal, pointers, span
 
@@ -35,16 +35,10 @@ def _read(
 
 
 @triton.jit
-def _finite_part(x: tl.tensor) -> tl.tuple:
-    finite = tl.min((tl.abs(x) < INFINITY).to(tl.int32), 1) > 0
-    return tl.where(finite[:, None], x, 0.0), finite
-
-
-@triton.jit
 def _read_rotated(
     source: Source, axis: Axis, cos: Strided, sin: Strided, which: tl.tuple, shift: tl.tensor,
     DTYPE: tl.constexpr, R: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     channels = tl.arange(0, R.width)
     x = _read(source, axis, which, channels, DTYPE)
     if cos is not None:
@@ -61,14 +55,14 @@ def _read_rotated(
         turned = x * load_floats(pointers(cos, sequence, head, tokens + shift, channels), turns)
         sines = load_floats(pointers(sin, sequence, head, tokens + shift, channels), turns)
         x = tl.where(turns, turned + tl.where(leads[None, :], -partner, partner) * sines, x)
-    return _finite_part(x)
+    return x
 
 
 @triton.jit
 def read_queries(
     query: Source, extent: Extent, cos: Strided, sin: Strided, which: tl.tuple, R: tl.constexpr
-) -> tl.tuple:
-    """Floats [tokens, width], and which tokens are finite. All others are zeros."""
+) -> tl.tensor:
+    """Floats [tokens, width]. Those that are not wanted are zeros."""
     shift = diagonal(extent, which[0])
     return _read_rotated(query, extent.queries, cos, sin, which, shift, R.query_dtype, R)
 
@@ -76,12 +70,10 @@ def read_queries(
 @triton.jit
 def read_keys(
     key: Source, extent: Extent, cos: Strided, sin: Strided, which: tl.tuple, R: tl.constexpr
-) -> tl.tuple:
+) -> tl.tensor:
     return _read_rotated(key, extent.keys, cos, sin, which, 0, R.key_dtype, R)
 
 
 @triton.jit
-def read_values(value: Source, extent: Extent, which: tl.tuple, R: tl.constexpr) -> tl.tuple:
-    return _finite_part(
-        _read(value, extent.keys, which, tl.arange(0, R.value_width), R.value_dtype)
-    )
+def read_values(value: Source, extent: Extent, which: tl.tuple, R: tl.constexpr) -> tl.tensor:
+    return _read(value, extent.keys, which, tl.arange(0, R.value_width), R.value_dtype)
