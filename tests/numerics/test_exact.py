@@ -42,7 +42,7 @@ PADDING = (torch.arange(TOKENS) < TOKENS - 5).expand(1, 1, TOKENS, TOKENS)
     ],
 )
 def test_linear_inputs_take_linear_memory(change, options, monkeypatch):
-    monkeypatch.setattr(blocks, "_SCORES_PER_BLOCK", 2**17)
+    monkeypatch.setattr(blocks, "SCORES_PER_CPU_BLOCK", 2**17)
     tensors = change(*inputs(TOKENS, TOKENS, 16, heads=1))
     with Ledger() as ledger:
         out = exact(describe(*tensors, **options)[0])[0]
