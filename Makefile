@@ -5,7 +5,7 @@ NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 BUILD := CMakeLists.txt $(wildcard csrc/*.cmake csrc/isa/*.cmake csrc/isa/*.in)
 
 .PHONY: demo test lint format sanitize package-check isa-proof windows-proof gpu-proof gpu-check \
-	lpips-check comfyui-check architectures clean
+	oldest-hosts lpips-check comfyui-check architectures clean
 
 demo: $(VENV)/eval.installed
 	@$(BIN)/attn8 demo $(ARGS)
@@ -26,7 +26,7 @@ format: $(VENV)/dev.installed
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-sanitize package-check: $(VENV)/dev.installed
+sanitize package-check oldest-hosts: $(VENV)/dev.installed
 	scripts/$@.sh $(abspath $(BIN))
 
 # Every route into every transformers model type. Writes the table in the docs.

@@ -67,6 +67,15 @@ def test_a_stored_model_keeps_following_its_written_out_attention():
     assert attn8.stats(model).low_precision == 1
 
 
+@torch.no_grad()
+def test_a_stored_model_keeps_what_it_skips():
+    model, x = torch.load(DATA / "pickles-v4.pt", weights_only=False)["skipping"]
+    model[0] = torch.nn.Linear(64, 64)
+    with attn8.record() as calls:
+        model(x)
+    assert [call.module for call in calls] == ["1"]
+
+
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_a_stored_estimator_keeps_its_options(tmp_path):
     estimator = pickle.loads((DATA / "estimator-v1.pickle").read_bytes())

@@ -142,11 +142,31 @@ def test_a_tensor_without_data():
     class Hollow(torch.Tensor):
         __torch_function__ = __torch_dispatch__ = classmethod(lambda *_: "caught")
 
-    hollow = private.tensor_without_data(Hollow, (2**20, 2**20), X)
+    hollow = private.tensor_without_data(Hollow, (2**20, 2**20), X.dtype, X.device)
     with private.subclasses_disabled():
         assert hollow.shape == (2**20, 2**20)
     assert hollow.shape == "caught"
     assert private.tree_map(str, {"a": [1]}) == {"a": ["1"]}
+
+
+def test_take_over():
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: None)
+
+    x, result = private.tensor_without_data(Hollow, (3,), X.dtype, "meta"), torch.ones(3)
+    private.take_over(x, result)
+    assert (type(x), x.data_ptr(), x.sum()) == (torch.Tensor, result.data_ptr(), 3)
+
+
+def test_sdpa_kernel_for():
+    kernels = [private.sdpa_kernel_for(x, x, x).name for x in (X, X[0, 0])]
+    assert kernels == ["FLASH_ATTENTION", "MATH"]
+
+
+def test_has_hooks_other_than():
+    model = nn.Sequential(nn.ReLU())
+    model[0].register_forward_pre_hook(print)
+    assert [private.has_hooks_other_than(model, x) for x in (print, None)] == [False, True]
 
 
 def test_compiled_modules():

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend
 from torch.utils._pytree import tree_map as tree_map
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -138,8 +139,23 @@ def is_fake(x: torch.Tensor) -> bool:
     return isinstance(x, torch._subclasses.FakeTensor)
 
 
-def tensor_without_data(cls: Any, shape: tuple[int, ...], like: torch.Tensor) -> Any:
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+def tensor_without_data(
+    cls: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Any:
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def take_over(x: torch.Tensor, result: torch.Tensor) -> None:
+    """Turns the object x into a plain tensor on the result's memory."""
+    alias = result.detach()
+    torch._C._swap_tensor_impl(x, alias)
+    alias.__class__, x.__class__ = x.__class__, torch.Tensor
+    vars(x).clear()
+
+
+def sdpa_kernel_for(*args: Any, **kwargs: Any) -> SDPBackend:
+    """Takes the arguments of SDPA."""
+    return SDPBackend(torch._fused_sdp_choice(*args, **kwargs))
 
 
 def more_graphs(factor: int) -> Any:
@@ -163,6 +179,13 @@ def is_compiled(module: nn.Module) -> bool:
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
+
+
+def has_hooks_other_than(root: nn.Module, hook: object) -> bool:
+    return any(
+        x._forward_hooks or any(other is not hook for other in x._forward_pre_hooks.values())
+        for x in root.modules()
+    )
 
 
 def remove_pre_hook(module: nn.Module, hook: object) -> None:

@@ -17,7 +17,10 @@ def test_flux():
 
 @pytest.mark.parametrize("compiled", [False, True])
 @torch.no_grad()
-def test_the_backend_named_attn8_runs_alone_or_as_apply_says(compiled):
+def test_the_backend_named_attn8_runs_alone_or_as_apply_says(compiled, monkeypatch):
+    # diffusers 0.40 also makes it the default of the process.
+    registry = diffusers.models.attention_dispatch._AttentionBackendRegistry
+    monkeypatch.setattr(registry, "_active_backend", registry._active_backend)
     model, inputs = tiny_flux(), flux_inputs()
     want = model(**inputs).sample
     model.set_attention_backend("attn8")

@@ -78,6 +78,7 @@ def logits(model):
 @pytest.mark.parametrize("kind", ODD_MODELS)
 def test_soft_cap_and_sinks_reach_the_kernel(kind):
     model = tiny_causal_lm(kind, **ODD_MODELS[kind])
+    model.set_attn_implementation("eager")
     config = model.config
     assert len(check_apply(model, lambda: logits(model))) == 2
     check_apply(
@@ -107,6 +108,7 @@ def test_attn_implementation(kind):
 def test_a_switched_model_compiles_whole():
     torch.compiler.reset()
     model = attn8.apply(tiny_causal_lm("gemma2", **ODD_MODELS["gemma2"]), backend="cpu")
+    model.set_attn_implementation("eager")
     with attn8.record() as calls:
         got = torch.compile(model, fullgraph=True, backend="eager")(TOKENS, use_cache=False).logits
     assert [call.backend for call in calls] == ["cpu", "cpu"]
@@ -167,6 +169,7 @@ def test_an_eager_function_that_differs_runs_itself(function, monkeypatch):
 @torch.no_grad()
 def test_a_hook_can_read_weights_that_nobody_asked_for():
     model, seen = tiny_causal_lm("gemma2"), []
+    model.set_attn_implementation("eager")
     model.model.layers[0].self_attn.register_forward_hook(lambda *x: seen.append(x[2][1] + 0))
     model(TOKENS)
     attn8.apply(model, backend="cpu")(TOKENS)

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 from pydoc_data.topics import topics
 
@@ -36,13 +37,19 @@ def no_gradients():
         yield
 
 
+def holding(cache):
+    """Older versions of transformers call it past_key_values."""
+    takes = inspect.signature(transformers.LlamaModel.forward).parameters
+    return {"cache" if "cache" in takes else "past_key_values": cache}
+
+
 def stepped(model, cache, cuts=(150, 151, 152, 157, 200), tokens=TOKENS, mask=None):
     """The logits after the first cut."""
     outs, end = [], 0
     for part in tokens.tensor_split(list(cuts), 1):
         end += part.shape[1]
         own = None if mask is None else mask[:, :end]
-        outs.append(model(part, attention_mask=own, cache=cache).logits)
+        outs.append(model(part, attention_mask=own, **holding(cache)).logits)
     return torch.cat(outs[1:], 1)
 
 
@@ -103,7 +110,7 @@ def test_code_that_hides_its_queries_gets_no_4_bit_keys_and_is_recorded():
 def test_beams_and_drafts_cross_page_boundaries(options):
     model, prompt = tiny_causal_lm("llama"), TOKENS[:1, :35].repeat(1, 4)
     options = options | {"max_new_tokens": 12, "output_logits": True, "do_sample": False}
-    out = model.generate(prompt, cache=Attn8Cache(), return_dict_in_generate=True, **options)
+    out = model.generate(prompt, **holding(Attn8Cache()), return_dict_in_generate=True, **options)
     beams = out.get("beam_indices", torch.zeros(1, len(out.logits), dtype=torch.int64))[0]
     got = torch.stack([step[beam] for step, beam in zip(out.logits, beams, strict=True)])
     assert relative_error(got, model(out.sequences).logits[0, 139:-1]) < BOUND
@@ -111,7 +118,7 @@ def test_beams_and_drafts_cross_page_boundaries(options):
 
 def test_a_sliding_layer_holds_only_its_window():
     model = tiny_causal_lm("gemma2", **LAYER_TYPES["gemma2"])
-    model(TOKENS, cache=(cache := Attn8Cache(model.config)))
+    model(TOKENS, **holding(cache := Attn8Cache(model.config)))
     keys = cache.layers[0].keys
     assert (keys.shape[2], keys.untyped_storage().nbytes()) == (19, keys.nbytes)
     assert 0 <= cache.nbytes - cache.layers[1].store.nbytes - 2 * keys.nbytes <= 8
@@ -126,7 +133,7 @@ def test_a_model_with_nothing_to_quantize_is_warned_of():
 def test_without_a_config_other_layers_are_refused(kind):
     options = LAYER_TYPES.get(kind, {"block_types": ["recurrent", "attention"], "lru_width": 64})
     with pytest.raises(ValueError, match=r"config=model\.config"):
-        tiny_causal_lm(kind, **options)(TOKENS, cache=Attn8Cache())
+        tiny_causal_lm(kind, **options)(TOKENS, **holding(Attn8Cache()))
 
 
 @pytest.mark.parametrize("kind", ["bart", "t5"])
@@ -137,7 +144,9 @@ def test_both_sides_of_an_encoder_decoder(kind):
 
     def logits(cache):
         parts = TOKENS[:, :103].tensor_split([100, 101, 102], 1)
-        return torch.cat([model(TOKENS, decoder_input_ids=x, cache=cache).logits for x in parts], 1)
+        return torch.cat(
+            [model(TOKENS, decoder_input_ids=x, **holding(cache)).logits for x in parts], 1
+        )
 
     both = EncoderDecoderCache(Attn8Cache(config), Attn8Cache(config))
     want = model(TOKENS, decoder_input_ids=TOKENS[:, :103]).logits
@@ -156,7 +165,7 @@ def test_cross_attention_keeps_the_tokens_outside_the_decoders_window():
     assert model.config.decoder.sliding_window < tiny.TOKENS
     cache = EncoderDecoderCache(Attn8Cache(model.config), Attn8Cache(model.config))
     parts = inputs["decoder_input_ids"].tensor_split([-1], 1)
-    *_, got = (model(**inputs | {"decoder_input_ids": x}, cache=cache).logits for x in parts)
+    *_, got = (model(**inputs | {"decoder_input_ids": x}, **holding(cache)).logits for x in parts)
     assert relative_error(got, model(**inputs).logits[:, -1:]) < 1e-3
 
 

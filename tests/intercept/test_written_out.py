@@ -232,7 +232,7 @@ def test_multi_head_attention_gains_and_still_gives_its_weights(average, masked)
     model = attn8.apply(copy.deepcopy(plain), strict=True)
     (got, weights), (want, true_weights) = model(x, x, x, **options), plain(x, x, x, **options)
     assert attn8.stats(model).low_precision == 1
-    assert weights.real_tensor is None
+    assert type(weights) is not torch.Tensor
     assert relative_error(got, want) < BOUND
     torch.testing.assert_close(weights + 0, true_weights)
 

@@ -149,6 +149,18 @@ def test_heads_routers_small_and_skipped_layers_stay_exact():
     assert in_8_bits(small, X[:1, :64]) == ["1"]
 
 
+@pytest.mark.parametrize("how", [{"skip": "0"}, {"plan": attn8.Plan({"0": "exact", "1": "auto"})}])
+def test_an_exact_layer_stays_so_when_the_model_changes(how):
+    model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
+    attn8.apply(model, linear=True, **how).append(nn.Linear(512, 512))
+    assert in_8_bits(model) == ["1", "2"]
+    model[0] = nn.Linear(512, 512)
+    assert in_8_bits(copy.deepcopy(model)) == in_8_bits(model) == ["1", "2"]
+    attn8.calibrate(model, lambda: model(X), linear=True)
+    model[0] = nn.Linear(512, 512)
+    assert in_8_bits(model) == ["1", "2"]
+
+
 def test_wrong_inputs_get_torchs_errors():
     model = attn8.apply(mlp(), linear=True)
     for x in (X[:, :100], X.half(), X.long()):

@@ -40,15 +40,6 @@ class _Case(BaseModel, extra="forbid", frozen=True):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     backend: Literal["cpu", "triton", "reference"] | None = None
 
-    def for_worker(self) -> dict[str, Any]:
-        """Without unused keys that the first release lacks, since an arm may run that."""
-        unused = {
-            x
-            for x in ("activations", "layer", "length", "real_input")
-            if getattr(self, x, 0) is None
-        }
-        return self.model_dump(exclude=unused)
-
     def _other_settings(self, *named: str) -> list[str]:
         changed = self.model_dump(exclude_defaults=True, exclude=set(named))
         return [name if x is True else f"{name}={x}" for name, x in changed.items()]

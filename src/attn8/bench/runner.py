@@ -101,7 +101,7 @@ def _run_round(config: Config, case: Case, cells: list[Cell]) -> None:
             arm.cell["worker"] = arm.ask(do="identify")
         for arm in arms:
             arm.cell["facts"] = arm.ask(
-                do="load", kind=kind, case=case.for_worker(), arm=arm.arm
+                do="load", kind=kind, case=case.model_dump(), arm=arm.arm
             ).get("facts")
         for turn in range(count):
             for arm in arms[:: -1 if turn % 2 else 1]:

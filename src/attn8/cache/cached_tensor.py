@@ -44,7 +44,7 @@ class CachedTensor(torch.Tensor):
     def __new__(
         cls, reading: Reading, is_key: bool, shape: Any, like: torch.Tensor, repeats: int = 1
     ) -> "CachedTensor":
-        self: CachedTensor = tensor_without_data(cls, shape, like)
+        self: CachedTensor = tensor_without_data(cls, shape, like.dtype, like.device)
         self.reading, self.is_key, self.repeats = reading, is_key, repeats
         self.shape = torch.Size(shape)
         return self

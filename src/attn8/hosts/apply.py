@@ -1,16 +1,16 @@
 """attn8.apply, attn8.remove and attn8.stats."""
 
 import functools
+import glob
 import os
 import sys
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from torch import nn
 
 from attn8.dispatch.caller import Caller, Notices, Stats, total
-from attn8.hosts.cover import cover, named_modules, suited_linear_layers, uncover
+from attn8.hosts.cover import cover, matches, named_modules, suited_linear_layers, uncover
 from attn8.hosts.estimators import Standing, cancel, networks, order, standing_of
 from attn8.intercept.site import Site
 from attn8.intercept.wrap import site_of
@@ -92,7 +92,9 @@ def cover_with(
             precisions.get(name, "auto"), backend, caller, linear=linear or name in precisions
         )
 
-    cover(model, site_for)
+    exact = (name for name, own in precisions.items() if own == "exact")
+    linear_layers = [glob.escape(x) for x in exact if is_transposed(modules[x]) is not None]
+    cover(model, site_for, [*skip, *linear_layers])
 
 
 def remove(model: Model) -> Model:
@@ -133,17 +135,13 @@ def _skipped(modules: dict[str, nn.Module], patterns: list[str]) -> set[str]:
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"skip takes globs of module names, not {pattern!r}")
-        matches = {
-            name
-            for name in modules
-            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-        }
-        if not matches:
+        found = {name for name in modules if matches(name, pattern)}
+        if not found:
             examples = ", ".join(
                 [name for name in modules if "att" in name.lower()][:3] or list(modules)[:4]
             )
             raise ValueError(
                 f"skip pattern {pattern!r} matches no module; names look like {examples}"
             )
-        skipped |= matches
+        skipped |= found
     return skipped

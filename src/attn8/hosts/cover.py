@@ -2,15 +2,16 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
 from attn8.dispatch.caller import Caller
-from attn8.hosts import tabpfn
+from attn8.hosts import tabpfn, transformers
 from attn8.hosts.estimators import networks
 from attn8.intercept.gate import input_widths
 from attn8.intercept.site import Site
@@ -28,12 +29,23 @@ _TORCH_ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 _covering = threading.Lock()
 
 
-def cover(model: Any, site_for: SiteFor) -> None:
-    """Replaces any earlier cover. A module whose name gives no site is left alone."""
+def cover(model: Any, site_for: SiteFor, skip: Iterable[str] = ()) -> None:
+    """Replaces any earlier cover. A module whose name gives no site is left alone.
+
+    Modules that join the model later stay exact if their names match `skip`.
+    """
+    transformers.refuse_if_too_old(module for _, module in named_modules(model))
     uncover(model)
     tabpfn.register()
     for prefix, root in denoisers(model).items():
         _cover_tree(root, prefix, site_for)
+        if wrapping := vars(next(_tree(root, prefix))[1]).get("_attn8"):
+            wrapping.skip = tuple(skip)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether the glob names this module, or one around it."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 def _cover_tree(root: nn.Module, prefix: str, site_for: SiteFor) -> None:
@@ -54,6 +66,9 @@ def _cover_tree(root: nn.Module, prefix: str, site_for: SiteFor) -> None:
             elif name in linear_layers and site.precision != "exact":
                 mark(module, Wrapping(site, transposed=is_transposed(module)), wraps=True)
                 continue
+        if site is not None and site.precision == "exact" and not is_root and is_torchs:
+            mark(module, Wrapping(site), wraps=False)  # It stays exact under any later name.
+            continue
         has_children = any(True for _ in module.children())
         reading = Reading() if is_torchs else read(module)
         reading.names_sdpa |= isinstance(module, nn.MultiheadAttention)
@@ -88,7 +103,7 @@ def _cover_tree(root: nn.Module, prefix: str, site_for: SiteFor) -> None:
 
 def cover_again(root: nn.Module) -> None:
     """A module that has joined the model runs as the nearest one around it does."""
-    own: Site = vars(root)["_attn8"].site
+    own, skip = vars(root)["_attn8"].site, vars(root)["_attn8"].skip
     prefix = own.caller.name or ""
     with _covering:
         modules = dict(_tree(root, prefix))
@@ -102,6 +117,8 @@ def cover_again(root: nn.Module) -> None:
             if around == name:
                 return site
             site = replace(site, caller=Caller(name, own.caller.notices))
+            if any(matches(name, pattern) for pattern in skip):
+                return Site("exact", site.backend, site.caller)
             is_linear = is_transposed(modules[name]) is not None
             return replace(site, precision="auto") if is_linear else site
 
@@ -126,19 +143,23 @@ def uncover(model: Any) -> None:
 def covered(model: Any, site_for: SiteFor) -> Iterator[None]:
     """Puts back the cover that the model had."""
     before = {name: site_of(module) for name, module in named_modules(model)}
+    marks = (vars(module).get("_attn8") for _, module in named_modules(model))
+    skip = {pattern for each in marks if each for pattern in each.skip}
     try:
         cover(model, site_for)
         yield
     finally:
-        cover(model, before.get)
+        cover(model, before.get, sorted(skip))
 
 
 def _transformers_hook() -> Callable[..., Any] | None:
     if "transformers.modeling_utils" not in sys.modules:
         return None
-    from attn8.hosts.transformers.route import route
+    if transformers.is_supported():
+        from attn8.hosts.transformers.route import route
 
-    return route
+        return route
+    return None
 
 
 def _restore_config(module: nn.Module) -> None:

@@ -1,5 +1,7 @@
-"""Tensors that are computed only if somebody reads them."""
+"""Tensors that are computed only if somebody reads them, and are plain tensors from then on."""
 
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -8,30 +10,65 @@ from torch import Tensor
 
 from attn8.torch_private import (
     functions_disabled,
+    outside_graphs,
     subclasses_disabled,
+    take_over,
     tensor_without_data,
     tree_map,
 )
 
-_PROPERTIES = "shape ndim dtype device layout requires_grad is_cpu is_cuda is_nested"
 NEED_NO_VALUES = frozenset(
     [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__]
-    + [getattr(Tensor, name).__get__ for name in _PROPERTIES.split()]
+    + [
+        getattr(Tensor, x).__get__
+        for x in ["shape", "ndim", "dtype", "layout", "requires_grad", "is_nested"]
+    ]
 )
 
 
+class Computation:
+    """Gives some deferred tensors their values, once, in whichever thread asks first."""
+
+    def __init__(self) -> None:
+        self._lock, self._is_done = threading.RLock(), False
+
+    def results(self) -> list[tuple["Deferred", Tensor]]:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        with self._lock, functions_disabled():
+            if not self._is_done:
+                for deferred, result in self.results():
+                    take_over(deferred, result)
+                self._is_done = True
+
+
 class Deferred(Tensor):
-    real_tensor: Tensor | None = None  # Once it is there, every use goes to it.
+    """To torch's C++ it is a meta tensor, so code that takes its memory directly is refused."""
+
+    computation: Computation
+    _device: torch.device
 
     def __new__(cls, shape: tuple[int, ...], like: Tensor) -> Any:
-        return tensor_without_data(cls, shape, like)
+        self = tensor_without_data(cls, shape, like.dtype, torch.device("meta"))
+        self._device = like.device
+        return self
 
-    def make_real(self) -> None:
-        raise NotImplementedError
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return vars(self).get("_device") or self.device
+
+    @property
+    def is_cpu(self) -> bool:  # type: ignore[override]
+        return self.device.type == "cpu"
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        return self.device.type == "cuda"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in NEED_NO_VALUES and args[0].real_tensor is None:
+        if func in NEED_NO_VALUES:
             with subclasses_disabled():
                 return func(*args, **(kwargs or {}))
         return cls.__torch_dispatch__(func, types, args, kwargs)
@@ -41,29 +78,38 @@ class Deferred(Tensor):
         return func(*tree_map(computed, args), **tree_map(computed, kwargs or {}))
 
 
-class OnDemand(Deferred):
-    """The result of a function, which runs under the autocast that holds now."""
+class _Call(Computation):
+    def __init__(self, tensor: Deferred, compute: Callable[[], Tensor]) -> None:
+        super().__init__()
+        self._tensor, self._compute = weakref.ref(tensor), compute
 
-    _compute: Callable[[], Tensor]
+    def results(self) -> list[tuple[Deferred, Tensor]]:
+        tensor = self._tensor()
+        return [] if tensor is None else [(tensor, self._compute())]
 
-    @classmethod
-    def of(cls, compute: Callable[[], Tensor], shape: tuple[int, ...], like: Tensor) -> "OnDemand":
-        self: OnDemand = cls(shape, like)
-        device = like.device.type
-        autocast = torch.autocast(
-            device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        )
-        self._compute = torch.no_grad()(autocast(compute))
-        return self
 
-    def make_real(self) -> None:
-        with functions_disabled():
-            self.real_tensor = self._compute()
+def on_demand(compute: Callable[[], Tensor], shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """The result of a function, which runs under the autocast and inference mode that hold now."""
+    tensor: Deferred = Deferred(shape, like)
+    device = like.device.type
+    autocast = torch.autocast(
+        device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+    )
+    mode = torch.inference_mode(torch.is_inference_mode_enabled())
+    tensor.computation = _Call(tensor, mode(torch.no_grad()(autocast(compute))))
+    return tensor
 
 
 def computed(x: Any) -> Any:
-    if not isinstance(x, Deferred):
-        return x
-    if x.real_tensor is None:
-        x.make_real()
-    return x.real_tensor
+    if torch.compiler.is_dynamo_compiling():
+        return _computed_outside_graphs(x)
+    return _computed(x)
+
+
+def _computed(x: Any) -> Any:
+    if isinstance(x, Deferred) and (computation := vars(x).get("computation")):
+        computation.finish()
+    return x
+
+
+_computed_outside_graphs = outside_graphs(_computed)

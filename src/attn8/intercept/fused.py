@@ -30,7 +30,8 @@ def short_call(forward: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> 
     elif code is _LAYER_CODE:
         parts = children_by_name(module)
         for name in ("linear1", "linear2"):  # The fused layer would not run them in 8 bits.
-            if (linear := parts.get(name)) is not None and "_attn8" in vars(linear):
+            linear = getattr(parts.get(name), "__dict__", {}).get("_attn8")
+            if linear is not None and linear.transposed is not None:
                 return None
         query = key = args[0] if args else kwargs.get("src")
         module, wants_weights = parts.get("self_attn"), False

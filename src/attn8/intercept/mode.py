@@ -1,6 +1,7 @@
 """Catches the attention that this thread computes."""
 
 import contextlib
+import functools
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -12,9 +13,17 @@ from torch.overrides import TorchFunctionMode
 
 from attn8.cache.cached_tensor import CachedTensor
 from attn8.dispatch.caller import Caller, Notices
-from attn8.intercept.deferred import OnDemand, computed
+from attn8.intercept.deferred import computed
+from attn8.intercept.encoders import (
+    Layer,
+    as_the_fused_layer_reads,
+    calls_going_through,
+    is_stock,
+    reaches_torchs_forward,
+    would_fuse,
+)
+from attn8.intercept.layout import as_sdpa_lays_it_out
 from attn8.intercept.site import Site
-from attn8.intercept.written.scores import Scores, mapped
 from attn8.intercept.written.shadow import Shadow
 from attn8.intercept.written.watcher import WATCHED, Watcher
 from attn8.spec.checks import check_method, checked_tolerance
@@ -81,17 +90,16 @@ class Interceptor(TorchFunctionMode):
 
 
 def _run_sdpa(site: Site, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not torch.compiler.is_compiling() and {Scores, OnDemand} & {
-        *map(type, (*args, *kwargs.values()))
-    }:
-        args, kwargs = mapped(computed, args, kwargs)
+    if not torch.compiler.is_compiling():
+        for x in (*args, *kwargs.values()):
+            computed(x)
     operands = (*args[:3], *[kwargs.get(name) for name in _OPERANDS[len(args) :]])
     if site.passes(*operands):
         pass
     elif any(_has_its_own_attention(x) for x in (*args, *kwargs.values())):
         site.decline(NO_SUBCLASSES, ((), (), ()))
     elif (out := site.attend(*args, **kwargs)) is not None:
-        return out
+        return as_sdpa_lays_it_out(out, operands, args, kwargs)
     return hand_back(builtin_sdpa, args, kwargs)
 
 
@@ -203,6 +211,43 @@ def _restore_modes(modes: tuple[Any, ...], error: BaseException) -> None:
         push_mode(mode)
 
 
+class _Lifted(threading.local):
+    site: Site | None = (
+        None  # Of the `enabled` block whose mode is off, for torch to choose a path.
+    )
+
+
+_lifted = _Lifted()
+
+
+def _call_in_enabled_block(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """For torch.nn's encoders and their attention."""
+    call = functools.partial(torch.nn.Module.__call__, module)
+    if torch.compiler.is_compiling() or "_attn8" in vars(module):
+        return call(*args, **kwargs)
+    outer, mode = _lifted.site, mode_at(mode_count() - 1) if mode_count() else None
+    site = mode.site if type(mode) is Interceptor else outer
+    source: Any = args[0] if args else kwargs.get("src", kwargs.get("query"))
+    if site is None:
+        return call(*args, **kwargs)
+    is_nested = isinstance(source, torch.Tensor) and source.is_nested
+    if isinstance(module, Layer) and is_stock(module):
+        if is_nested:
+            rest = {name: x for name, x in kwargs.items() if name != "src"}
+            items = [module(x[None], *args[1:], **rest)[0] for x in source.unbind()]
+            return torch.nested.as_nested_tensor(items)
+        return run_at(site, call, *as_the_fused_layer_reads(module, args, kwargs))
+    if isinstance(module, Layer):
+        torch_chooses = reaches_torchs_forward(type(module).forward) and would_fuse(module, source)
+    else:
+        torch_chooses = is_nested or getattr(module, "use_nested_tensor", False)
+    try:
+        _lifted.site = site
+        return run_at(None if torch_chooses else site, call, args, kwargs)
+    finally:
+        _lifted.site = outer
+
+
 @contextlib.contextmanager
 def enabled(
     precision: str = "auto", *, backend: str | None = None, tolerance: float | None = None
@@ -219,7 +264,8 @@ def enabled(
     before = _modes()
     try:
         push_mode(own)
-        yield
+        with calls_going_through(_call_in_enabled_block):
+            yield
         pop_mode()
     except BaseException as error:
         # A block that is only collected ends at a time, and in a thread, that are not its own.

@@ -16,6 +16,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from attn8.intercept.encoders import (
+    as_the_fused_layer_reads,
+    is_stock,
+    reaches_torchs_forward,
+    would_fuse,
+)
+from attn8.intercept.encoders import keep_unfused as keep_unfused
 from attn8.intercept.fused import short_call
 from attn8.intercept.mode import NO_SUBCLASSES, Interceptor, run_at
 from attn8.intercept.outline import Outline
@@ -31,8 +38,12 @@ from attn8.torch_private import (
 
 Forward = Callable[..., Any]
 
-_VERSION = 3
+_VERSION = 4
 _COPY = "run_forward_of_"
+_NOT_STOCK = (
+    "torch's fused encoder layer ignores what this one overrides, and attn8 would not; "
+    "torch.backends.mha.set_fastpath_enabled(False) makes both run it"
+)
 _WRITTEN_OUT = "{} writes its attention out in a way that attn8 does not follow"
 
 
@@ -55,6 +66,7 @@ class Wrapping:
     # A root's: what it looked like, and what to call with it once it looks otherwise.
     outline: Outline | None = None
     cover_again: Callable[[nn.Module], None] | None = None
+    skip: tuple[str, ...] = ()  # A root's: globs of the names that stay exact, whatever has them.
     version: int = _VERSION
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -65,8 +77,8 @@ class Wrapping:
             watches = not state["is_torch_encoder"]
             state = vars(Wrapping(watches=watches, **{name: state[name] for name in kept}))
         elif state["version"] == 2:
-            state = state | {"widths": () if state["writes_out"] else None, "version": _VERSION}
-        vars(self).update(state)
+            state = state | {"widths": () if state["writes_out"] else None}
+        vars(self).update(state, version=_VERSION)
 
 
 class ClassForward:
@@ -137,7 +149,7 @@ def mark(module: nn.Module, wrapping: Wrapping, wraps: bool) -> None:
     wrapping.is_multi_head = isinstance(module, nn.MultiheadAttention)
     wrapping.is_torch_encoder_layer = isinstance(module, nn.TransformerEncoderLayer)
     _install(module, wrapping)
-    if wrapping.is_torch_encoder_layer:
+    if wrapping.is_torch_encoder_layer and is_stock(module):
         module.register_forward_pre_hook(keep_unfused)
 
 
@@ -176,7 +188,7 @@ def lift(module: nn.Module) -> Callable[[], None] | None:
     def put_back() -> None:
         attributes.update(taken)
         wrapping.site = site
-        if wrapping.is_torch_encoder_layer:
+        if wrapping.is_torch_encoder_layer and is_stock(module):
             module.register_forward_pre_hook(keep_unfused)
 
     return put_back
@@ -210,10 +222,6 @@ def outline_of(root: nn.Module) -> Outline:
     return Outline(root, attending)
 
 
-def keep_unfused(module: nn.Module, args: Any) -> None:
-    """A TransformerEncoderLayer with any hook leaves its fused path, even under tracing."""
-
-
 def run_forward(wrapping: Wrapping, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
     forward, is_compiling = inner, torch.compiler.is_compiling()
     module: tuple[nn.Module, ...] = ()
@@ -231,6 +239,8 @@ def run_forward(wrapping: Wrapping, inner: Any, /, *args: Any, **kwargs: Any) ->
         args = (args[0].view_as(args[0]), *args[1:])
     elif wrapping.is_multi_head:
         kwargs = {**kwargs, "query": kwargs["query"].view_as(kwargs["query"])}
+    elif wrapping.is_torch_encoder_layer and module and is_stock(module[0]):
+        args, kwargs = as_the_fused_layer_reads(module[0], args, kwargs)
     has_attended = False
     if wrapping.watches or wrapping.widths is not None:
         interceptor = Interceptor(site)
@@ -283,12 +293,20 @@ def _run_eagerly(
         (site, short, shapes), watches = call, False
         if wrapping.is_torch_encoder_layer:
             module = (layer_without_pre_hook(module[0], keep_unfused),)
+    elif wrapping.is_torch_encoder_layer and module and not is_stock(module[0]):
+        source = args[0] if args else kwargs.get("src")
+        if reaches_torchs_forward(forward) and would_fuse(module[0], source):
+            if forward is nn.TransformerEncoderLayer.forward:
+                site.miss(_NOT_STOCK)
+            module, watches = (layer_without_pre_hook(module[0], keep_unfused),), False
     elif wrapping.is_torch_encoder_layer and args and _is_nested(args[0]):
         items = [
             _run_eagerly(wrapping, site, forward, module, (x[None], *args[1:]), kwargs)[0]
             for x in args[0].unbind()
         ]
         return torch.nested.as_nested_tensor(items)
+    elif wrapping.is_torch_encoder_layer and module:
+        args, kwargs = as_the_fused_layer_reads(module[0], args, kwargs)
     elif wrapping.is_multi_head and _is_nested(args[0] if args else kwargs.get("query")):
         site.decline(NO_SUBCLASSES, shapes)
         watches = False  # Only the fused path takes it.

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, cache_utils
 from transformers.cache_utils import (
-    DummyLayer,
     DynamicCache,
     DynamicLayer,
     DynamicSlidingWindowLayer,
@@ -28,6 +27,7 @@ _NEEDS_BOTH_SIDES = (
     "an encoder-decoder model needs a cache for each side; pass "
     "EncoderDecoderCache(Attn8Cache(config=model.config), Attn8Cache(config=model.config))"
 )
+_EMPTY_LAYERS = {x for x in [getattr(cache_utils, "DummyLayer", None)] if x}  # Not in 5.17.
 _MASK_MAKERS = {f"create_{x}causal_mask" for x in ("", "sliding_window_", "chunked_")}
 # Models call these only for layers that a cache must have been told of.
 _OF_OTHER_LAYERS = (
@@ -129,7 +129,7 @@ def _check_for_full_attention(model: PreTrainedModel) -> int | None:
         return None  # transformers itself gives this model a cache without a config.
     kinds, plain = list(map(type, layers)), {DynamicLayer, DynamicSlidingWindowLayer}
     # The first layer's length stands for that of all, so it must hold tokens.
-    if not (set(kinds[:1]) <= plain and set(kinds) <= plain | {DummyLayer}):
+    if not (set(kinds[:1]) <= plain and set(kinds) <= plain | _EMPTY_LAYERS):
         raise ValueError(_NEEDS_CONFIG)
     masks = _MASK_MAKERS & vars(sys.modules.get(type(model).__module__, sys)).keys()
     windows = [x.sliding_window for x in layers if isinstance(x, DynamicSlidingWindowLayer)]

@@ -16,9 +16,11 @@ from typing import Any
 import torch
 from transformers.utils import output_capturing
 
-from attn8.intercept.deferred import OnDemand
+from attn8.cache.cached_tensor import CachedTensor
+from attn8.intercept.deferred import on_demand
 from attn8.intercept.mode import run_at
 from attn8.intercept.site import Site
+from attn8.intercept.written.formula import snapshot
 from attn8.numerics.exact import exact
 from attn8.numerics.metrics import relative_error
 from attn8.spec.describe import describe
@@ -28,14 +30,17 @@ Host = Callable[..., Any]
 
 _ROLES = ("query", "key", "value", "attention_mask")  # Of the arguments after the module.
 _KEYWORDS = ("scaling", "dropout", "softcap", "position_bias")
+_ATTRIBUTES = ("num_key_value_groups", "head_dim", "training", "sinks")  # Of the module.
 # Nothing among these can hide a key by its position, which a small probe might not show.
 _VOCABULARY = {
     *("torch", "nn", "functional", "F", "repeat_kv", "getattr", "hasattr", "maybe_autocast"),
-    *("num_key_value_groups", "head_dim", "training", "sinks"),
+    *_ATTRIBUTES,
     *("matmul", "transpose", "mT", "softmax", "dropout", "tanh", "logsumexp", "sigmoid"),
     *("cat", "max", "values", "reshape", "view", "expand", "unsqueeze", "contiguous"),
     *("size", "shape", "device", "type", "dtype", "to", "float", "float32"),
 }
+_KEYWORDS_OF_CALLS = ("p", "dim", "keepdim", "device_type", "enabled")
+_NUMBERS = (-2, -1, -0.5, 0, 1, 2, 3)
 _PROBE_HEADS, _PROBE_QUERIES, _PROBE_KEYS, _PROBE_WIDTH = 4, 9, 11, 8
 
 
@@ -47,7 +52,7 @@ def run_eager(site: Site, host: Host, module: Any, args: Any, kwargs: dict[str, 
     elif reason := _why_not_understood(host, module, given):
         site.decline(reason, operands)
     elif (out := site.attend(**_as_sdpa(module, given, _reads_sinks(host)))) is not None:
-        weights = _weights(lambda: host(module, *args, **kwargs)[1], module, out, given["key"])
+        weights = _weights(host, module, given, out)
         return out.transpose(1, 2).contiguous(), weights
     return run_at(None, host, (module, *args), kwargs)
 
@@ -89,7 +94,7 @@ def _read_signature(host: Host) -> tuple[Any, ...]:
 
 @run_while_tracing
 def _reads_sinks(host: Host) -> bool:
-    return "sinks" in host.__code__.co_names
+    return "sinks" in (*host.__code__.co_names, *host.__code__.co_consts)
 
 
 def _why_not_understood(host: Host, module: Any, given: dict[str, Any]) -> str | None:
@@ -134,10 +139,24 @@ def _agrees(host: Host, names: tuple[str, ...], is_grouped: bool, has_sinks: boo
 @functools.cache
 def _probe_in_a_thread(host: Host, *case: Any) -> bool:
     """A new thread has none of this one's modes, autocast or tracing."""
-    if not _VOCABULARY.issuperset(host.__code__.co_names):
+    if not _is_in_the_vocabulary(host):
         return False
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(_probe, host, *case).result()
+
+
+def _is_in_the_vocabulary(host: Host) -> bool:
+    """A string may name an attribute, and a number or a comparison may single out long inputs."""
+    code = host.__code__
+    constants = [y for x in code.co_consts for y in (x if isinstance(x, tuple) else (x,))]
+    known = (*_VOCABULARY, *_KEYWORDS_OF_CALLS, *_NUMBERS, None, ..., host.__doc__)
+    return (
+        _VOCABULARY.issuperset(code.co_names)
+        and not code.co_freevars
+        and all(x in known for x in constants)
+        and all(x.opname != "COMPARE_OP" for x in dis.get_instructions(host))
+        and all(x.argval in _NUMBERS for x in dis.get_instructions(host) if "SMALL_INT" in x.opname)
+    )
 
 
 def _probe(host: Host, names: tuple[str, ...], is_grouped: bool, has_sinks: bool) -> bool:
@@ -165,13 +184,9 @@ def _probe(host: Host, names: tuple[str, ...], is_grouped: bool, has_sinks: bool
         training=False,
         sinks=1 + noise(_PROBE_HEADS) if has_sinks else None,
     )
-    parameters = _read_signature(host)[0]
-    roles = dict(zip(parameters, _ROLES, strict=False))
     given = {name: samples[name] for name in names}
-    arguments = {x: given.get(roles.get(x, x)) for x in parameters}
-    arguments |= {name: x for name, x in given.items() if name in _KEYWORDS}
     try:
-        out = host(module, **arguments)[0].transpose(1, 2)
+        out = _call(host, module, given)[0].transpose(1, 2)
     except Exception:  # Whatever it is, the function needs more than attn8 knows of.
         return False
     want = exact(describe(**_as_sdpa(module, given, has_sinks))[0])[0]
@@ -191,10 +206,24 @@ def _weights_are_wanted(module: Any, kwargs: dict[str, Any]) -> bool:
     return any("attentions" in name for name in collected or ())
 
 
-def _weights(
-    compute: Callable[[], torch.Tensor], module: Any, out: torch.Tensor, key: torch.Tensor
-) -> torch.Tensor | None:
+def _call(host: Host, module: Any, given: dict[str, Any]) -> Any:
+    """The reverse of `_bind`."""
+    parameters = _signature(host)[0]
+    roles = dict(zip(parameters, _ROLES, strict=False))
+    arguments = {x: given.get(roles.get(x, x)) for x in parameters}
+    return host(module, **arguments | {name: x for name, x in given.items() if name in _KEYWORDS})
+
+
+def _weights(host: Host, module: Any, given: dict[str, Any], out: torch.Tensor) -> Any:
     """For a hook or a caller that reads them without having said so."""
     if torch.compiler.is_compiling():
-        return compute() if has_forward_hooks(module) else None
-    return OnDemand.of(compute, (*out.shape[:3], key.shape[2]), out)
+        return _call(host, module, given)[1] if has_forward_hooks(module) else None
+    # Copies, since the model may write to any of these before the weights are read.
+    names = [name for name in _ATTRIBUTES if hasattr(module, name)]
+    then = types.SimpleNamespace(**{name: snapshot(getattr(module, name)) for name in names})
+    kept = {
+        name: x if isinstance(x, CachedTensor) else snapshot(x)
+        for name, x in (given | {"value": out.new_zeros(()).expand(given["value"].shape)}).items()
+    }
+    shape = (*out.shape[:3], given["key"].shape[2])
+    return on_demand(lambda: _call(host, then, kept)[1], shape, out)

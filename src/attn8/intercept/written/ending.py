@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn8.intercept.layout import laid_out
 from attn8.intercept.written.formula import DTYPES, Formula, Placed, Shape
 from attn8.intercept.written.products import Product
 
@@ -40,8 +41,9 @@ class Ending(NamedTuple):
     shape: Shape  # [..., queries, channels]
     axes: list[int]  # The permutation of that shape which the product returns.
 
-    def shaped(self, out: Tensor, dtype: torch.dtype) -> Tensor:
-        return out.reshape(self.shape).permute(self.axes).to(dtype).contiguous()
+    def shaped(self, out: Tensor, dtype: torch.dtype, order: Shape | None) -> Tensor:
+        """With its axes in memory in the order that the model's own product gives them."""
+        return laid_out(out.reshape(self.shape).permute(self.axes).to(dtype), order)
 
 
 def end(formula: Formula, product: Product, weights: Tensor) -> Ending | None:

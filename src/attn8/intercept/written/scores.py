@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from attn8.dispatch.decide import DROPOUT, GRADIENTS
-from attn8.intercept.deferred import Deferred
+from attn8.intercept.deferred import Computation, Deferred
+from attn8.intercept.layout import order_of
 from attn8.intercept.site import Site
 from attn8.intercept.written.ending import end
 from attn8.intercept.written.formula import DTYPES, Formula, Shape, follow, is_dropout_on, snapshot
@@ -59,59 +60,54 @@ def _replay(steps: tuple[Step, ...], before: Any = None) -> Tensor:
     return functools.reduce(lambda x, step: step(x), steps, before)  # type: ignore[no-any-return]
 
 
-class Family:
+class Aliases(Computation):
     """Tensors that may share memory. They become real together, so that a write reaches all."""
 
     def __init__(self, steps: tuple[Step, ...]) -> None:
+        super().__init__()
         self._steps = steps
         self._members: list[weakref.ref[Scores]] = []
 
     def take(self, member: "Scores") -> None:
-        member.family = self
+        member.computation = self
         self._members.append(weakref.ref(member))
 
     def living(self) -> list["Scores"]:
         return [member for reference in self._members if (member := reference()) is not None]
 
-    def make_real(self) -> None:
-        made = {id(self._steps[-1]): _replay(self._steps)}
-        members = self.living()
-        for member in members:
+    def results(self) -> list[tuple[Deferred, Tensor]]:
+        made, results = {id(self._steps[-1]): _replay(self._steps)}, []
+        for member in self.living():
             x = made[id(self._steps[-1])]
             for step in member.steps[len(self._steps) :]:
                 if id(step) not in made:
                     made[id(step)] = step(x)
                 x = made[id(step)]
-            member.real_tensor, member.formula = x, None
-        for member in members:
-            member.steps = ()
-        self._steps = ()
+            results.append((member, x))
+        return results  # type: ignore[return-value]
 
 
 class Scores(Deferred):
     origin: Origin
     formula: Formula | None
     steps: tuple[Step, ...]
-    family: Family
+    computation: Aliases
 
     @classmethod
     def of(
         cls, origin: Origin, formula: Formula | None, steps: tuple[Step, ...], shape: Shape,
-        like: Tensor, family: Family | None = None,
+        like: Tensor, aliases: Aliases | None = None,
     ) -> "Scores":  # fmt: skip
         self: Scores = cls(shape, like)
         self.origin, self.formula, self.steps = origin, formula, steps
-        (family or Family(steps)).take(self)
+        (aliases or Aliases(steps)).take(self)
         return self
-
-    def make_real(self) -> None:
-        self.family.make_real()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if meaning(func)[0] != METADATA:
-            pending = [x for x in tensors_in(args, kwargs) if is_pending(x)]
+            pending = [x for x in tensors_in(args, kwargs) if _is_watched(x)]
             if len(pending) == 1 and (out := pending[0]._defer(func, args, kwargs)) is not None:
                 return out
             for each in pending if len(pending) > 1 else ():
@@ -142,14 +138,20 @@ class Scores(Deferred):
         with subclasses_disabled():
             ending = end(self.formula, product, self)
         out = None if ending is None else run(site, ending.attention)
-        return None if ending is None or out is None else ending.shaped(out, like.dtype)
+        return (
+            None
+            if ending is None or out is None
+            else ending.shaped(out, like.dtype, _memory_order(call))
+        )
 
     def _follow(self, call: Call, function: Any, args: Any, kwargs: Any) -> Tensor | None:
         reshapes = call.name in ("reshape", "mean")
         like = _reshaped(function, args, kwargs) if reshapes else probe(function, args, kwargs)
         if like is None or like.dtype not in DTYPES or not (reshapes or like.device == self.device):
             return None
-        if (reshapes and like.dtype != self.dtype) or (call.in_place and self.family.living()[1:]):
+        if (reshapes and like.dtype != self.dtype) or (
+            call.in_place and self.computation.living()[1:]
+        ):
             return None
         # A cast reads only the dtype of another tensor.
         keep = _emptied if call.name == "cast" else snapshot
@@ -167,15 +169,35 @@ class Scores(Deferred):
         steps = (*self.steps, Step.now(function, args, kwargs, self.device.type))
         if call.in_place:
             self.formula, self.steps = formula, steps
-            Family(steps).take(self)
+            Aliases(steps).take(self)
             return self
         shape = shape if formula is None else formula.seen_shape
-        family = self.family if call.name in ALIASING else None
-        return self.of(self.origin, formula, steps, shape, self if reshapes else like, family)
+        aliases = self.computation if call.name in ALIASING else None
+        return self.of(self.origin, formula, steps, shape, self if reshapes else like, aliases)
+
+
+def _memory_order(call: Call) -> tuple[int, ...] | None:
+    """Of the axes of a product's result in memory, if they may be permuted. einsum's are."""
+    if call.name != "einsum" or (product := product_of(call)) is None:
+        return None
+    shapes = (tuple(min(size, 2) for size in x.tensor.shape) for x in product[:2])
+    return _einsum_order(call.given["input"], *shapes)
+
+
+@functools.lru_cache(maxsize=256)
+def _einsum_order(equation: str, *shapes: Shape) -> tuple[int, ...]:
+    with functions_disabled():
+        return order_of(torch.einsum(equation, *(torch.zeros(x, device="cpu") for x in shapes)))
 
 
 def is_pending(x: Any) -> bool:
-    return type(x) is Scores and x.real_tensor is None
+    return type(x) is Scores
+
+
+def _is_watched(x: Any) -> bool:
+    """Once it is not, another thread may be computing it."""
+    origin = vars(x).get("origin") if is_pending(x) else None
+    return origin is not None and origin.site is not None
 
 
 def is_plain(x: Tensor) -> bool:

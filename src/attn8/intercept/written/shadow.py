@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attn8.dispatch.caller import Caller
 from attn8.dispatch.decide import GRADIENTS, tracing_reason
+from attn8.intercept.layout import order_of
 from attn8.intercept.site import Site
 from attn8.intercept.written.ending import Attention, Change, end
 from attn8.intercept.written.formula import DTYPES, Formula, begin, follow, snapshot
@@ -113,7 +114,7 @@ class Shadow:
             site.precision, site.backend, site.tolerance,
             site.caller.tag if self._counts and exact.device.type == "cpu" else None,
         )  # fmt: skip
-        return ending.shaped(out, exact.dtype)
+        return ending.shaped(out, exact.dtype, order_of(exact) if call.name == "einsum" else None)
 
 
 def _is_always_short(attention: Attention, site: Site) -> bool:

@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# The hosts' tests on the oldest versions that attn8 declares. Usage: oldest-hosts.sh VENV_BIN
+set -euo pipefail
+bin=$1
+# The environment names a plugin that the older huggingface_hub lacks.
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+
+# Into a folder that goes in front of the environment's own packages.
+install() {
+  [ -d "$bin/../$1" ] || "$bin/pip" install --quiet --target "$bin/../$1" "${@:2}"
+}
+
+install oldest-hosts 'transformers==5.17.*' 'diffusers==0.40.*'
+# RecurrentGemma there raises its own error for a cache without a config, before attn8 can.
+OMP_WAIT_POLICY=passive PYTHONPATH="$bin/../oldest-hosts" "$bin/pytest" -q -p xdist.plugin -n 2 -m 'not pretrained' \
+  -k 'not recurrent_gemma' tests/hosts/test_{transformers,transformers_cache,diffusers}.py
+
+install transformers-4 'transformers==4.57.*'
+PYTHONPATH="$bin/../transformers-4" "$bin/pytest" -q tests/hosts/check_transformers_4.py
