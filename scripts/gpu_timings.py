@@ -45,6 +45,7 @@ SHAPES = {
 }
 LINEAR_SHAPES = [(4608, 3072, 3072), (4608, 3072, 12288), (4608, 15360, 3072)]
 if IS_REHEARSAL:
+    race._ROUNDS = race._CALLS_PER_TURN = 1
     LINEAR_SHAPES = [(16, 64, 64)]
     SHAPES = {"rehearsal": Shape(1, 1, 256, 32, causal=True)}
 
@@ -171,7 +172,6 @@ def speed() -> Stage:
             inputs,
             arms
             | {
-                "v1": variant(inputs, variant=1),
                 "auto, portable": variant(inputs, has_gluon=False),
             },
         )

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from attn8.cache.cached_tensor import CachedTensor
 from attn8.dispatch.caller import Caller, Notices
-from attn8.intercept.deferred import computed
+from attn8.intercept.deferred import Deferred, computed
 from attn8.intercept.encoders import (
     Layer,
     as_the_fused_layer_reads,
@@ -24,6 +24,7 @@ from attn8.intercept.encoders import (
 )
 from attn8.intercept.layout import as_sdpa_lays_it_out
 from attn8.intercept.site import Site
+from attn8.intercept.written.scores import Scores, mapped
 from attn8.intercept.written.shadow import Shadow
 from attn8.intercept.written.watcher import WATCHED, Watcher
 from attn8.spec.checks import check_method, checked_tolerance
@@ -90,9 +91,10 @@ class Interceptor(TorchFunctionMode):
 
 
 def _run_sdpa(site: Site, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not torch.compiler.is_compiling():
-        for x in (*args, *kwargs.values()):
-            computed(x)
+    if not torch.compiler.is_compiling() and {Scores, Deferred} & {
+        *map(type, (*args, *kwargs.values()))
+    }:
+        mapped(computed, args, kwargs)
     operands = (*args[:3], *[kwargs.get(name) for name in _OPERANDS[len(args) :]])
     if site.passes(*operands):
         pass

@@ -138,7 +138,7 @@ class Plan:
             from attn8.backends.triton.kernels.hopper import attend_on_hopper
 
             maps = [x and x.of(held.workspace) for x in self._hopper_maps]
-            arguments = (*shared, *maps, to, own_lse, self._constants[0], self._target.variant)
+            arguments = (*shared, *maps, to, own_lse, self._constants[0])
             programs = min(self._slots, self._target.cores)
             launches.append(Launch(attend_on_hopper, programs, arguments, {"num_warps": 4}))
         return (out, lse), launches

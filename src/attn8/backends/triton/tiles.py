@@ -48,8 +48,7 @@ class Target(NamedTuple):
     interpreted: bool = False
     tile: Tile | None = None  # In place of the usual one.
     cores: int = 132
-    has_gluon: bool = True
-    variant: int = 0
+    has_gluon: bool = True  # Without it, Hopper runs the portable lean loop.
 
 
 class Schedule(NamedTuple):

@@ -182,7 +182,6 @@ def _merge(
 @gluon.jit
 def _consume(
     job: _Job, ring: Ring, HALF: gl.constexpr, WIDE: gl.constexpr, R: gl.constexpr,
-    V: gl.constexpr,
 ) -> None:  # fmt: skip
     ROW: gl.constexpr = gl.SliceLayout(1, product_layout(TILE, 16 if WIDE else 32))
     slots_done, place = 0, (gl.to_tensor(0), gl.to_tensor(0))
@@ -202,7 +201,7 @@ def _consume(
             mbarrier.wait(ring.queries_full.index(index), slots_done >> 1 & 1)
             query = ring.queries.index(index).slice(HALF * ROWS, ROWS)
             sums, mass, log_sum, place = attend_slot(
-                query, (steps, terms), count, place, ring, WIDE, R, V
+                query, (steps, terms), count, place, ring, WIDE, R
             )
             mbarrier.arrive(ring.queries_free.index(index))
             _merge(job, slot, sums, mass, log_sum, HALF, R)
@@ -235,7 +234,7 @@ def _invalidate(barriers: gl.shared_memory_descriptor) -> None:
 
 
 @gluon.jit
-def _pass(job: _Job, maps: Maps, WIDE: gl.constexpr, R: gl.constexpr, V: gl.constexpr) -> None:
+def _pass(job: _Job, maps: Maps, WIDE: gl.constexpr, R: gl.constexpr) -> None:
     STAGES: gl.constexpr = 3 if WIDE else 4
     ring = Ring(
         _buffers(2, maps.tokens), _barriers(2, 1), _barriers(2, 2),
@@ -245,8 +244,8 @@ def _pass(job: _Job, maps: Maps, WIDE: gl.constexpr, R: gl.constexpr, V: gl.cons
     hopper.fence_async_shared()
     gl.warp_specialize(
         [
-            (_consume, (job, ring, gl.constexpr(0), WIDE, R, V)),
-            (_consume, (job, ring, gl.constexpr(1), WIDE, R, V)),
+            (_consume, (job, ring, gl.constexpr(0), WIDE, R)),
+            (_consume, (job, ring, gl.constexpr(1), WIDE, R)),
             (_produce, (job, maps, ring, WIDE, R)),
         ],
         [4, 1],
@@ -262,10 +261,9 @@ def _pass(job: _Job, maps: Maps, WIDE: gl.constexpr, R: gl.constexpr, V: gl.cons
 def attend_on_hopper(
     workspace: gl.tensor, layout: Parts, extent: Extent, token_map: gl.tensor, wide_map: gl.tensor,
     value_map: gl.tensor, note_map: gl.tensor, out: Source, lse: gl.tensor, R: gl.constexpr,
-    V: gl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each core, or fewer."""
     job = _Job(workspace, layout, extent, out, lse)
     if wide_map is not None:
-        _pass(job, Maps(wide_map, value_map, note_map), True, R, V)
-    _pass(job, Maps(token_map, value_map, note_map), False, R, V)
+        _pass(job, Maps(wide_map, value_map, note_map), True, R)
+    _pass(job, Maps(token_map, value_map, note_map), False, R)

@@ -150,8 +150,12 @@ def _corrected(totals: gl.tuple) -> gl.tuple:
 @gluon.jit
 def attend_slot(
     query: gl.shared_memory_descriptor, queries: gl.tuple, count: gl.tensor, place: gl.tuple,
-    ring: Ring, WIDE: gl.constexpr, R: gl.constexpr, V: gl.constexpr,
+    ring: Ring, WIDE: gl.constexpr, R: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
+    """The sums, their mass and its log, and the next place in the ring.
+
+    One tile's scores are multiplied beside the values of the tile before.
+    """
     SUMS: gl.constexpr = product_layout(R.value_width)
     lowest = gl.full_like(queries[0], LOWEST)
     mass = gl.zeros([ROWS, 4], gl.float32, _quarters())
@@ -167,22 +171,13 @@ def attend_slot(
             codes, mass = _weigh(products, scales, rescale, mass, ring, stage, WIDE, R)
             first = _first_sums(ring, stage, R)
             mbarrier.wait(ring.full.index(place[0]), place[1])
-            if V & 1 == 0:
-                scoring = _start_scores(query, ring, place[0])
-                weighing = _start_values(codes, first, ring, stage)
-                products = hopper.warpgroup_mma_wait(1, deps=[scoring])
-                scales, later, tops = _scales(products, queries, tops, ring, place[0], WIDE)
-                weighed = hopper.warpgroup_mma_wait(0, deps=[weighing])
-                _release(ring.free.index(stage))
-                totals, rescale = _add(totals, rescale, weighed), later
-            else:
-                weighing = _start_values(codes, first, ring, stage)
-                scoring = _start_scores(query, ring, place[0])
-                weighed = hopper.warpgroup_mma_wait(1, deps=[weighing])
-                _release(ring.free.index(stage))
-                totals = _add(totals, rescale, weighed)
-                products = hopper.warpgroup_mma_wait(0, deps=[scoring])
-                scales, rescale, tops = _scales(products, queries, tops, ring, place[0], WIDE)
+            scoring = _start_scores(query, ring, place[0])
+            weighing = _start_values(codes, first, ring, stage)
+            products = hopper.warpgroup_mma_wait(1, deps=[scoring])
+            scales, later, tops = _scales(products, queries, tops, ring, place[0], WIDE)
+            weighed = hopper.warpgroup_mma_wait(0, deps=[weighing])
+            _release(ring.free.index(stage))
+            totals, rescale = _add(totals, rescale, weighed), later
         totals = _corrected(totals)
 
     codes, mass = _weigh(products, scales, rescale, mass, ring, place[0], WIDE, R)
