@@ -139,6 +139,14 @@ def test_any_write_to_the_weights_is_seen():
     )
 
 
+def test_a_bias_of_another_shape_is_left_to_torch():
+    layer, x = nn.Linear(64, 64).to(DEVICE), torch.randn(4, 64, device=DEVICE)
+    layer.bias.data = torch.randn(4, 64, device=DEVICE)
+    want = layer(x)
+    with pytest.warns(UserWarning, match="one bias for each output"):
+        assert torch.equal(attn8.apply(layer, linear=True, backend="triton")(x), want)
+
+
 def test_autocast_and_compile():
     layer, x = nn.Linear(128, 128).to(DEVICE), torch.randn(3, 5, 128)
     attn8.apply(layer, linear=True, backend="triton")

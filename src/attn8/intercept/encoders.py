@@ -108,7 +108,7 @@ def _is_float(mask: Any) -> bool:
 
 
 _CLASSES = (nn.TransformerEncoder, Layer, nn.MultiheadAttention)
-_lock, _blocks = threading.Lock(), [0]
+_lock, _blocks = threading.RLock(), [0]  # The collector may end a block within another.
 
 
 @contextlib.contextmanager

@@ -36,19 +36,22 @@ def run(
         return Outcome(reason=reason)
     if inputs > _MOST_INPUTS:
         return Outcome(reason=f"on a GPU its linear layers take at most {_MOST_INPUTS} inputs")
+    if bias is not None and bias.shape != (outputs,):
+        return Outcome(reason="on a GPU its linear layers take one bias for each output")
     is_small = tokens < _FEWEST_TOKENS or tokens * outputs * inputs < _FEWEST_PRODUCTS
-    if not tokens or (is_small and backend is None):
+    if not tokens or (is_small and backend != "triton"):
         return Outcome(reason=TOO_SMALL)
 
     from attn8.backends.triton import linear
 
     rows = x.reshape(tokens, inputs).resolve_neg().contiguous()
+    weight = weight.resolve_neg()
     weight = weight if weight.T.is_contiguous() else weight.contiguous()
-    bias = None if bias is None else bias.expand(outputs).contiguous()
+    bias = None if bias is None else bias.resolve_neg().contiguous()
     product = linear.Product(rows, weight, bias, dtype, LINEAR_NOISE_LIMITS[precision])
     try:
         with running_on(device):
-            if backend is None and (reason := _why_slower(product)):
+            if backend != "triton" and (reason := _why_slower(product)):
                 return Outcome(reason=reason)
             out, margins = linear.run(product, target_of(device))
     except KernelError as failure:
