@@ -88,7 +88,8 @@ class ProductTile(NamedTuple):
 
 def product_tile(target: Target) -> ProductTile:
     if target.architecture.startswith("gfx"):
-        return ProductTile(128, 128, 8, 2)
+        # With half the lanes, a square tile would spill under Triton 3.6.
+        return ProductTile(128, 2 * CHIPS[target.architecture].lanes, 8, 2)
     return ProductTile(128, 128, 8 if target.architecture == "sm_100" else 4, 3)
 
 
