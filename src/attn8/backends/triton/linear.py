@@ -95,7 +95,7 @@ class Plan:
             (kernels.quantize, (tokens, weights, coded, self._token_programs, layer)),
             (
                 kernels.multiply,
-                (coded, *maps, product.bias, to, None, min(product.noise_limit, 1e9), layer),
+                (coded, *maps, product.bias, to, min(product.noise_limit, 1e9), layer),
             ),
             (kernels.widen, (tokens, weights, coded, product.bias, to, layer)),
         )

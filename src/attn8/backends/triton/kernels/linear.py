@@ -161,7 +161,7 @@ def _margins(
 @triton.jit
 def multiply(
     coded: Coded, token_map: tl.tensor, weight_map: tl.tensor, bias: tl.tensor, out: Matrix,
-    out_map: tl.tensor, noise_limit: tl.tensor, L: tl.constexpr,
+    noise_limit: tl.tensor, L: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each tile of the output."""
     ACROSS: tl.constexpr = (L.outputs + L.tile_outputs - 1) // L.tile_outputs
@@ -190,11 +190,8 @@ def multiply(
     if bias is not None:  # It may cancel what the products have in common.
         y += load_floats(bias + outputs, is_output)[None, :]
         signal = tl.minimum(signal, tl.sum(tl.abs(y) * (1 / steps)[None, :], 1) / token_steps)
-    if out_map is not None:
-        out_map.store([first_token, first_output], y.to(out_map.dtype))
-    else:
-        at = out.data + tokens.to(tl.int64)[:, None] * L.outputs + outputs[None, :]
-        _store(at, y, is_token[:, None] & is_output[None, :])
+    at = out.data + tokens.to(tl.int64)[:, None] * L.outputs + outputs[None, :]
+    _store(at, y, is_token[:, None] & is_output[None, :])
 
     count = tl.minimum(L.outputs - first_output, L.tile_outputs).to(tl.float32)
     squares = tl.load(coded.squares + coded.first_weight + outputs, is_output, other=0.0)
