@@ -2,8 +2,10 @@
 
 import importlib
 import inspect
+import io
 import json
 import pickle
+import pickletools
 from pathlib import Path
 
 import pytest
@@ -36,9 +38,13 @@ def test_a_released_call_still_binds(name):
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("pickles-v*.pt")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("again", [False, True])
 @torch.no_grad()
-def test_stored_models_plans_and_caches_open_whole(path):
+def test_stored_models_plans_and_caches_open_whole(path, again):
     stored = torch.load(path, weights_only=False)
+    if again:
+        torch.save(stored, file := io.BytesIO())
+        stored = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     model = stored["model"]
     with attn8.record() as calls:
         assert relative_error(model(stored["input"]), stored["output"]) < 1e-3
@@ -51,6 +57,19 @@ def test_stored_models_plans_and_caches_open_whole(path):
     assert relative_error(stored["cache"].attend(stored["query"]), stored["attended"]) < 0.02
     assert "a" in stored["plan"].precisions
     assert not any("forward" in vars(module) for module in attn8.remove(model).modules())
+    assert b"attn8" not in pickle.dumps(model)
+
+
+def test_a_pickled_model_names_nothing_of_attn8_but_its_loader():
+    layer = torch.nn.TransformerEncoderLayer(64, 2, 64)
+    stream = pickle.dumps(attn8.apply(layer, linear=True, skip="linear1"), protocol=2)
+    names = {x for op, x, _ in pickletools.genops(stream) if op.name == "GLOBAL"}
+    assert {name for name in names if "attn8" in name} == {"attn8.stored load"}
+
+
+def test_state_of_a_later_release_is_refused():
+    with pytest.raises(ValueError, match="upgrade attn8"):
+        attn8.stored.load({"kind": "patch", "version": 99})
 
 
 @torch.no_grad()

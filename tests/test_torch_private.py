@@ -62,27 +62,25 @@ def test_multi_head_body_shows_its_sdpa():
     torch.testing.assert_close(out, layer(x, x, x)[0])
 
 
-def test_multi_head_body_around():
-    layer, x = nn.MultiheadAttention(4, 1), torch.randn(3, 1, 4)
-    weights = (layer.in_proj_weight, layer.in_proj_bias, None, None, False, 0.0)
-    body = private.multi_head_body_around(lambda query, *_: torch.zeros_like(query))
-    out, _ = body(x, x, x, 4, 1, *weights, *layer.out_proj.parameters(), need_weights=False)
-    assert not out.any()
-
-
 def test_children_by_name():
     layer = nn.MultiheadAttention(4, 1)
     assert private.children_by_name(layer) == {"out_proj": layer.out_proj}
 
 
-def test_layer_without_pre_hook():
-    layer = nn.TransformerEncoderLayer(4, 2, 4)
-    layer.register_forward_pre_hook(print)
-    layer.register_forward_pre_hook(max)
-    twin = private.layer_without_pre_hook(layer, print)
-    assert [*twin._forward_pre_hooks.values()] == [max]
-    assert [*layer._forward_pre_hooks.values()] == [print, max]
-    assert twin._sa_block.__self__ is twin._ff_block.__self__ is layer
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_unfused_encoder_layer(norm_first):
+    layer = nn.TransformerEncoderLayer(4, 2, 4, norm_first=norm_first).eval()
+    given = torch.randn(3, 2, 4), torch.eye(3, dtype=torch.bool), torch.tensor([[0, 0, 1]] * 2) > 0
+    assert torch.equal(private.unfused_encoder_layer(layer, *given), layer(*given))
+
+
+def test_what_the_cpu_has():
+    assert {type(private.has_amx()), type(private.has_avx512_bf16())} == {bool}
+
+
+def test_assert_on_device():
+    with pytest.raises(RuntimeError, match="wrong"):
+        private.assert_on_device(torch.tensor(False), "wrong")
 
 
 def test_run_while_tracing():
@@ -163,12 +161,6 @@ def test_sdpa_kernel_for():
     assert kernels == ["FLASH_ATTENTION", "MATH"]
 
 
-def test_has_hooks_other_than():
-    model = nn.Sequential(nn.ReLU())
-    model[0].register_forward_pre_hook(print)
-    assert [private.has_hooks_other_than(model, x) for x in (print, None)] == [False, True]
-
-
 def test_compiled_modules():
     model = nn.Sequential(nn.Linear(1, 1))
     shell = torch.compile(model)
@@ -184,11 +176,15 @@ def test_compiled_modules():
 def test_hooks_and_replicas():
     layer = nn.Identity()
     layer.register_forward_pre_hook(pytest.fail)
+    assert private.has_hooks(layer)
     private.remove_pre_hook(layer, pytest.fail)
+    assert not private.has_hooks(layer)
     assert layer(X) is X
     assert not private.has_forward_hooks(layer)
     layer.register_forward_hook(print)
-    assert private.has_forward_hooks(getattr(layer, private.REPLICATE)())
+    replica = getattr(layer, private.REPLICATE)()
+    assert private.has_forward_hooks(replica)
+    assert (private.is_replica(replica), private.is_replica(layer)) == (True, False)
 
 
 def test_argument_names():
@@ -214,6 +210,15 @@ def test_may_break_graph(fullgraph):
 def test_outside_graphs():
     is_compiling = private.outside_graphs(lambda: torch.compiler.is_dynamo_compiling())
     assert torch.compile(lambda x: x + is_compiling(), backend="eager")(torch.zeros(())) == 0
+
+
+def test_only_inlined():
+    @private.only_inlined
+    def is_traced(x):
+        return x + torch.compiler.is_compiling()
+
+    compiled = torch.compile(lambda x: is_traced(x), backend="eager", fullgraph=True)
+    assert (compiled(torch.zeros(())), torch.compile(is_traced)(torch.zeros(()))) == (1, 0)
 
 
 def test_more_graphs():

@@ -9,11 +9,12 @@ from attn8.dispatch.record import record
 from attn8.dispatch.varlen import attention_varlen
 from attn8.hosts.apply import apply, remove, stats
 from attn8.hosts.calibrate import calibrate
-from attn8.intercept.mode import enabled
+from attn8.hosts.enabled import enabled
 from attn8.numerics.quantize import quantize
 from attn8.plans.plan import Plan
 from attn8.spec.quantized import Quantized
 from attn8.spec.rope import Rope
+from attn8.stored import old_pickles as _old_pickles  # noqa: F401
 
 __version__ = "0.2.0"
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend
+from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -36,11 +37,28 @@ multi_head_body = types.FunctionType(
 )
 
 
-def multi_head_body_around(sdpa: Callable[..., Any]) -> Callable[..., Any]:
-    """`multi_head_body`, which calls this function in place of SDPA."""
-    names = multi_head_body.__globals__ | {"scaled_dot_product_attention": sdpa}
-    return types.FunctionType(multi_head_body.__code__, names, argdefs=multi_head_body.__defaults__)
+def unfused_encoder_layer(
+    layer: Any,
+    src: torch.Tensor,
+    src_mask: Any = None,
+    src_key_padding_mask: Any = None,
+    is_causal: bool = False,
+) -> torch.Tensor:
+    """What a TransformerEncoderLayer computes off its fused path."""
+    masks = [
+        functional._canonical_mask(x, "mask", None, "", src.dtype, check_other=False)
+        for x in (src_mask, src_key_padding_mask)
+    ]
+    if layer.norm_first:
+        x = src + layer._sa_block(layer.norm1(src), *masks, is_causal)
+        return x + layer._ff_block(layer.norm2(x))  # type: ignore[no-any-return]
+    x = layer.norm1(src + layer._sa_block(src, *masks, is_causal))
+    return layer.norm2(x + layer._ff_block(x))  # type: ignore[no-any-return]
 
+
+has_amx: Callable[[], bool] = torch.cpu._is_amx_tile_supported
+has_avx512_bf16: Callable[[], bool] = torch.cpu._is_avx512_bf16_supported
+assert_on_device: Callable[[torch.Tensor, str], None] = torch._assert_async
 
 children_by_name: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
 
@@ -66,6 +84,14 @@ def may_break_graph() -> bool:
 def outside_graphs(function: Function) -> Function:
     """torch.compiler.disable, without importing Dynamo until it is called."""
     return torch._disable_dynamo(function)  # type: ignore[attr-defined,return-value]
+
+
+def only_inlined(function: Function) -> Function:
+    """Dynamo traces it within a graph, but starts no graph in it, or in what it calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_transformed() -> bool:
@@ -164,6 +190,16 @@ def more_graphs(factor: int) -> Any:
     return config.patch(recompile_limit=factor * config.recompile_limit)
 
 
+def compile_with_inductor(
+    graph: Any, inputs: Any, mode: str | None = None, options: dict[str, Any] | None = None
+) -> Any:
+    from torch._inductor import list_mode_options
+    from torch._inductor.compile_fx import compile_fx
+
+    settings = (list_mode_options(mode) if mode else {}) | (options or {})
+    return compile_fx(graph, inputs, config_patches=settings)
+
+
 def is_compile_shell(module: nn.Module) -> bool:
     """Whether this is what torch.compile(module) returns."""
     return "_orig_mod" in module._modules
@@ -181,29 +217,19 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
-def has_hooks_other_than(root: nn.Module, hook: object) -> bool:
-    return any(
-        x._forward_hooks or any(other is not hook for other in x._forward_pre_hooks.values())
-        for x in root.modules()
-    )
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether nn.DataParallel has made it, for one call."""
+    return bool(vars(module).get("_is_replica"))
 
 
 def remove_pre_hook(module: nn.Module, hook: object) -> None:
     """A hook's handle does not survive a copy of the module."""
     for key in [key for key, other in module._forward_pre_hooks.items() if other is hook]:
         del module._forward_pre_hooks[key]
-
-
-def layer_without_pre_hook(layer: Any, hook: object) -> nn.Module:
-    """A TransformerEncoderLayer for one call of torch's forward. Other threads keep the hook."""
-    twin: nn.Module = object.__new__(type(layer))
-    vars(twin).update(
-        vars(layer),
-        _forward_pre_hooks={key: x for key, x in layer._forward_pre_hooks.items() if x is not hook},
-        _sa_block=layer._sa_block,  # A subclass may write to the layer in these two.
-        _ff_block=layer._ff_block,
-    )
-    return twin
 
 
 def argument_names(operator: Any) -> list[str]:

@@ -12,7 +12,6 @@ import attn8.integrations.transformers
 from architectures import tiny
 from attn8.backends.cpu.backend import CpuBackend
 from attn8.dispatch.decide import UNREMARKABLE, Decision
-from attn8.intercept import gate
 from attn8.numerics.metrics import relative_error
 
 ROUTES = ("sdpa", "eager", "attn8")
@@ -27,9 +26,6 @@ def always_int16():
     patches.enter_context(mock.patch.object(CpuBackend, "unprofitable", return_value=None))
     patches.enter_context(mock.patch.object(CpuBackend, "precision_for", return_value="int16"))
     patches.enter_context(mock.patch("attn8.dispatch.decide._FEWEST_SCORES", 0))
-    for verdicts in (gate.why_short_inputs, gate.why_short_to_unfuse):
-        verdicts.cache_clear()
-        patches.callback(verdicts.cache_clear)
     return patches
 
 

@@ -90,6 +90,25 @@ def test_skip():
     assert len(calls_of(model)) == 4
 
 
+def test_a_module_that_joins_follows_the_policy_and_counts_go_on():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), Stack())
+    attn8.apply(model, backend="cpu", precision="int16", linear=True, skip=["0", "*.layers.1"])
+    before = calls_of(model)
+    model[0] = nn.Linear(64, 64)
+    model.append(Stack())
+    later = [(name.replace("2", "3", 1), precision) for name, precision in before[1:]]
+    assert calls_of(model) == before + later
+    assert attn8.stats(model[2]).low_precision == 2
+
+
+def test_a_part_that_was_removed_or_applied_by_itself_stays_so():
+    model = attn8.apply(nn.Sequential(Stack(), Stack(), Stack()), backend="cpu")
+    attn8.remove(model[0])
+    attn8.apply(model[1], backend="cpu", precision="int16")
+    model.append(nn.Identity())
+    assert [precision for _, precision in calls_of(model)] == ["int16"] * 2 + ["auto"] * 2
+
+
 def test_warns_once_without_attention():
     model = attn8.apply(nn.Sequential(nn.Linear(64, 4)))
     with pytest.warns(UserWarning, match="met no attention"):

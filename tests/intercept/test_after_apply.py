@@ -79,6 +79,19 @@ def test_an_exported_program_keeps_the_kernel(strict):
     assert kernel_calls(lambda: program(LONG)) == 2
 
 
+def test_a_watched_module_that_dynamo_gives_up_on_keeps_its_meaning():
+    class Breaking(nn.Module):
+        def forward(self, x):
+            for _ in range(2):
+                torch._dynamo.graph_break()  # In a loop, so the whole frame is left to Python.
+                x = x + torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+            return functional.scaled_dot_product_attention(x, x, x)
+
+    torch.compiler.reset()
+    model = attn8.apply(Breaking())
+    assert torch.equal(torch.compile(model, backend="eager")(LONG), model(LONG))
+
+
 def test_symbolic_tracing():
     model = nn.Sequential(nn.Linear(64, 64), Twice())
     want = model(LONG)

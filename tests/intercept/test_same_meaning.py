@@ -15,7 +15,7 @@ from transformers.models.llama import modeling_llama
 
 import attn8
 from architectures.routes import always_int16
-from attn8.intercept import encoders
+from attn8.hosts import torch_nn
 from attn8.numerics.metrics import relative_error
 from models import needs_tuned_kernel
 
@@ -247,4 +247,4 @@ def test_attn8_knows_when_torch_fuses(make, context, shape):
     model, x = make(), torch.randn(shape)
     with context(), mock.patch("torch._transformer_encoder_layer_fwd") as fused:
         model(x)
-        assert encoders.would_fuse(model, x) == fused.called
+        assert torch_nn.would_fuse(model, x) == fused.called

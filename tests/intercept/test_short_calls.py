@@ -165,7 +165,7 @@ class Attention(nn.Module):
 class ProjectedAttention(Attention):
     def __init__(self):
         super().__init__()
-        self.project, self.num_heads = nn.Linear(256, 768), 2
+        self.project = nn.Linear(256, 768)
 
     def forward(self, x):
         return super().forward(*self.project(x).unflatten(-1, (3, 2, 128)).permute(2, 0, 3, 1, 4))
@@ -184,15 +184,15 @@ class PictureAttention(Attention):
 @pytest.mark.parametrize(
     ("kind", "shapes", "gains"),
     [
-        (Attention, [(1, 4, 400, 64)] * 3, False),
+        (Attention, [(1, 4, 20, 64)] * 3, False),
         (Attention, [(1, 4, LONG, 64)] * 3, True),
-        (ProjectedAttention, [(1, 600, 256)], False),
+        (ProjectedAttention, [(1, SHORT, 256)], False),
         (ProjectedAttention, [(1, LONG, 256)], True),
         (ChannelsFirstAttention, [(1, 192, 2048)], True),
         (PictureAttention, [(1, 32, 64, 64)] * 3, True),
     ],
 )
-def test_a_module_is_watched_only_on_inputs_that_gain(kind, shapes, gains):
+def test_a_module_is_not_watched_on_a_few_tokens(kind, shapes, gains):
     model = attn8.apply(kind(), strict=True)
     model(*map(torch.randn, shapes))
     stats = attn8.stats(model)
@@ -212,7 +212,7 @@ def test_a_model_that_outlives_attn8_ends_quietly():
     program = """
 import sys, attn8, torch
 model = attn8.apply(torch.nn.MultiheadAttention(8, 2))
-forward, names = model.forward, vars(sys.modules["attn8.intercept.wrap"])
+forward, names = model.forward, vars(sys.modules["attn8.hosts.patch"])
 names.update(dict.fromkeys(names))  # As the interpreter does on its way out.
 del model
 """

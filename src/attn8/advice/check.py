@@ -15,9 +15,9 @@ from attn8.advice.job import Job
 from attn8.advice.shares import Shares, measure_shares
 from attn8.dispatch.record import record
 from attn8.hosts.apply import apply, stats
-from attn8.hosts.cover import named_modules, suited_linear_layers
-from attn8.hosts.wardrobe import Wardrobe
-from attn8.intercept.wrap import site_of
+from attn8.hosts.modules import named_modules, suited_linear_layers
+from attn8.hosts.patch import handler_of
+from attn8.hosts.switch import Switch
 from attn8.measure.statistics import FEWEST_FOR_A_MEDIAN
 
 # Rounds go on while the verdict is open, or while they are cheap.
@@ -41,9 +41,9 @@ def check(model: Any, run: Callable[..., Any], **apply_options: Any) -> Check:
             where they could pay.
     """
     job = Job(model, run)
-    with _progress() as advance, Wardrobe(model) as wardrobe, warnings.catch_warnings():
+    with _progress() as advance, Switch(model) as switch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "attn8 is idle")  # The result says so.
-        checker = _Checker(model, job, wardrobe, advance)
+        checker = _Checker(model, job, switch, advance)
         with checker.applied(apply_options):
             pass  # Bad options fail before any work.
         want = checker.first_output()
@@ -62,16 +62,16 @@ def check(model: Any, run: Callable[..., Any], **apply_options: Any) -> Check:
 
 class _Checker:
     def __init__(
-        self, model: Any, job: Job, wardrobe: Wardrobe, advance: Callable[[int], None]
+        self, model: Any, job: Job, switch: Switch, advance: Callable[[int], None]
     ) -> None:
-        self._model, self._job, self._wardrobe, self._advance = model, job, wardrobe, advance
+        self._model, self._job, self._switch, self._advance = model, job, switch, advance
         self._baseline: list[float] = []
         self._longest = 0
         self.trials: list[Trial] = []
         self.notes: list[str] = []
 
     def applied(self, options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
-        return self._wardrobe.wearing(repr(options), lambda: apply(self._model, **options))
+        return self._switch.using(repr(options), lambda: apply(self._model, **options))
 
     def _run(self) -> tuple[Any, float]:
         result = self._job()
@@ -92,7 +92,9 @@ class _Checker:
         with self.applied(options):
             with record() as calls:
                 got = snapshot(self._run()[0])
-            sites = [site for _, x in named_modules(self._model) if (site := site_of(x))]
+            handlers = [
+                handler for _, x in named_modules(self._model) if (handler := handler_of(x))
+            ]
             counts = stats(self._model)
             if not (counts.low_precision or counts.exact) and "torch._dynamo" in sys.modules:
                 with _uncompiled():  # A graph on a GPU counts no calls.
@@ -104,7 +106,7 @@ class _Checker:
             if x.backend == "cpu" and x.kind == "attention"
         ]
         self._longest = max([self._longest, *lengths])
-        idle = sorted(sites[0].caller.notices.given)
+        idle = sorted(handlers[0].caller.notices.given)
         self.trials.append(Trial(options, counts, idle, drift(got, want), self._baseline))
 
     def alternatives(self, shares: Shares) -> list[dict[str, Any]]:

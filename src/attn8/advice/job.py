@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from attn8.hosts.calibrate import bound
-from attn8.hosts.cover import named_modules
+from attn8.hosts.modules import named_modules
 
 
 class Job:

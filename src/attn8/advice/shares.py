@@ -4,19 +4,12 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from attn8.intercept.operators import PRODUCTS, meaning
 from attn8.torch_private import builtin_sdpa, multi_head_body
 
-_LINEAR = (functional.linear, torch.addmm)
-_PRODUCTS = (
-    *(torch.matmul, torch.bmm, torch.baddbmm, torch.einsum),
-    *(Tensor.matmul, Tensor.__matmul__, Tensor.bmm, Tensor.baddbmm),
-)
-_SOFTMAX = (functional.softmax, torch.softmax, Tensor.softmax)
 _MOST_SECONDS_TO_WATCH = 2e-5
 
 
@@ -52,15 +45,16 @@ class _Clock(TorchFunctionMode):
         if func is functional.multi_head_attention_forward:
             with self:
                 return multi_head_body(*args, **kwargs)
-        self._has_softmax |= func in _SOFTMAX
-        if not (func is builtin_sdpa or func in _LINEAR or func in _PRODUCTS):
+        name = meaning(func)[0]
+        self._has_softmax |= name == "softmax"
+        if not (func is builtin_sdpa or name == "linear" or name in PRODUCTS):
             return func(*args, **kwargs)
         start = self._now()
         result = func(*args, **kwargs)
         end, scored_at, self._scored_at = self._now(), self._scored_at, None
         if func is builtin_sdpa:
             self.attention += end - start
-        elif func in _LINEAR:
+        elif name == "linear":
             self.linear += end - start
         elif scored_at is not None and self._has_softmax:
             self.attention += end - scored_at

@@ -15,8 +15,9 @@ import torch
 
 from attn8.spec.files import read_versioned_json, write_atomically
 from attn8.spec.problem import Problem
+from attn8.stored.formats import VERSIONS
 
-_FORMAT, _VERSION = "attn8-tuning", 1
+_FORMAT, _VERSION = "attn8-tuning", VERSIONS["tuning"]
 # Raise it when a change to a kernel outdates measurements of its schedules.
 KERNEL_VERSION = 1
 

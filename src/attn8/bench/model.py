@@ -53,7 +53,7 @@ class ModelBench:
                 raise UnavailableError("it is measured on one uncompiled forward pass only")
             self._model = in_onnxruntime_int8(self._model, self._inputs)
         elif arm not in _NATIVE:
-            arms.cover_as(self._model, arm, device, backend=case.backend)
+            arms.run_as(self._model, arm, device, backend=case.backend)
         if case.compile != "none":
             self._model.forward = torch.compile(self._model.forward, mode=case.compile)
 

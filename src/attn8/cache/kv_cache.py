@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from attn8.cache import stored
 from attn8.cache.reading import Reading
+from attn8.cache.state import state_of, store_from
 from attn8.cache.store import Contents, Store
 from attn8.cache.widths import Widths
 from attn8.spec.checks import FLOAT_DTYPES, check_tensor, is_integer
 from attn8.spec.recipe import KEY_NOISE
+from attn8.stored.formats import upgraded
 from attn8.torch_private import may_break_graph, outside_graphs, run_while_tracing
 
 _ALWAYS_GIVEN = ("attn_mask", "is_causal", "causal_align", "enable_gqa", "out_dtype")
@@ -64,15 +65,16 @@ class KVCache:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return stored.state_of(self._store) | {"others": self._others(vars(self))}
+        return state_of(self._store) | {"others": self._others(vars(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state.get("others", self._others(state)), _store=stored.store_from(state))
+        state = upgraded("cache", state)
+        vars(self).update(state.get("others", {}), _store=store_from(state))
 
     @staticmethod
     def _others(attributes: dict[str, Any]) -> dict[str, Any]:
         """Those that a user or a subclass has added."""
-        return {x: y for x, y in attributes.items() if x not in ("_store", "_stored", "_length")}
+        return {x: y for x, y in attributes.items() if x != "_store"}
 
     @property
     def nbytes(self) -> int:

@@ -17,7 +17,8 @@ from attn8.cache.store import Contents, Store, Unheard
 from attn8.dispatch import op
 from attn8.dispatch.attention import shaped, solve
 from attn8.dispatch.caller import Caller
-from attn8.dispatch.decide import UNREMARKABLE, Decision, decide, training_reason
+from attn8.dispatch.decide import Decision, training_reason
+from attn8.dispatch.execute import execute
 from attn8.dispatch.record import BY_CHOICE, Call, note, recorders
 from attn8.numerics.page_codes import PAGE
 from attn8.spec.checks import check_method
@@ -169,14 +170,14 @@ class Reading:
         floats = replace(problem, key=key, value=value, precision=precision)
         if not is_plain:
             return solve(floats, backend, caller)
-        decision = decide(floats, backend)
-        if caller is not None and decision.reason not in UNREMARKABLE:
-            caller.warn(decision.reason or "")
-        result = decision.run(floats, None if caller is None else caller.warn)
-        if self._reads_pages and problem.precision == "auto":
-            decision.precision = _AS_HELD
-        self._note(decision, query.shape, caller, self._reads_pages)
-        return result
+
+        def note(decision: Decision, *_: object) -> None:
+            if self._reads_pages and problem.precision == "auto":
+                decision.precision = _AS_HELD
+            self._note(decision, query.shape, caller, self._reads_pages)
+
+        warn = None if caller is None else caller.warn
+        return execute(floats, backend, caller, lambda x: x.run(floats, warn), note)
 
     def _solve_in_place(
         self, problem: Problem, backend: str | None, caller: Caller | None

@@ -5,15 +5,12 @@ import os
 import threading
 import warnings
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
-from attn8.backends.protocol import TOO_SMALL
-from attn8.dispatch.decide import TOO_FEW_QUERIES
 from attn8.torch_private import run_while_tracing
 
 _NO_ATTENTION = (
@@ -24,6 +21,13 @@ _KEY_BYTES, _TAG_BYTES = 8, 256
 
 _lock = threading.Lock()
 _callers: "weakref.WeakValueDictionary[bytes, Caller]" = weakref.WeakValueDictionary()
+
+
+class _Thread(threading.local):
+    calls = 0  # Of attention, that any caller has counted outside compiled code.
+
+
+this_thread = _Thread()
 
 
 @dataclass(eq=False)
@@ -45,9 +49,6 @@ class Notices:
         if is_new:
             warnings.warn(message, stacklevel=2)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Notices, (self.subject, self.strict)
-
 
 class Caller:
     """A compiled graph takes one as a tensor, its tag.
@@ -59,7 +60,7 @@ class Caller:
         self.name, self.notices = name, notices or Notices()
         self.low_precision = 0
         # These two are counted under the interpreter's lock alone, for speed.
-        self.short_calls = {TOO_FEW_QUERIES: 0, TOO_SMALL: 0}
+        self.short_calls: defaultdict[str, int] = defaultdict(int)
         self.linear_calls = 0
         self.reasons: Counter[str] = Counter()
         key = os.urandom(_KEY_BYTES)  # A saved graph takes its tags to other processes.
@@ -67,15 +68,13 @@ class Caller:
         self.tag = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
         _callers[key] = self
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Caller, (self.name, self.notices)
-
     @staticmethod
     def of(tag: torch.Tensor) -> "Caller":
         text = bytes(tag.tolist())
         return _callers.get(text[-_KEY_BYTES:]) or _stranger(text[:-_KEY_BYTES])
 
     def count(self, exact_because: str | None) -> None:
+        this_thread.calls += 1
         with _lock:
             self.notices.met_attention = True
             if exact_because is None:
@@ -95,6 +94,7 @@ class Caller:
         if torch.compiler.is_dynamo_compiling():
             _note_while_tracing(self.tag)
         else:
+            this_thread.calls += 1
             self.notices.met_attention = True
 
     def expect_attention(self) -> None:

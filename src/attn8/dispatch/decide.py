@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
+from statistics import fmean
 
 import torch
 
@@ -85,6 +86,13 @@ class Decision:
             raise MemoryError(
                 f"no memory for an output of shape {problem.outputs.shape}"
             ) from error
+
+    def summarise(self, parts: list["Decision"]) -> None:
+        """Of a call that ran in parts, the roughest speaks for all."""
+        roughest = max(parts, key=lambda x: (x.backend is not None, x.estimated_error or 0))
+        self.backend, self.precision = roughest.backend, roughest.precision
+        self.reason, self.estimated_error = roughest.reason, roughest.estimated_error
+        self.density = fmean(x.density for x in parts)
 
     def pack(self, problem: Problem) -> Packed | None:
         """None if the backend gives way."""

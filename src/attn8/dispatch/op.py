@@ -6,8 +6,7 @@ import torch
 
 from attn8.backends.protocol import Tensors
 from attn8.dispatch.caller import Caller
-from attn8.dispatch.decide import UNREMARKABLE, decide
-from attn8.dispatch.record import note_decision
+from attn8.dispatch.execute import execute
 from attn8.spec.problem import OPTIONS, Operand, Problem
 from attn8.torch_private import is_traced
 
@@ -73,12 +72,8 @@ def _attention(*arguments: Any) -> Tensors:
 
 def _decide_and_run(problem: Problem, backend: str | None, caller: Caller | None) -> Tensors:
     # The callers have ruled training out, and a compiled graph always runs as if it were training.
-    decision = decide(problem, backend, may_train=False)
-    if caller is not None and decision.reason not in UNREMARKABLE:
-        caller.warn(decision.reason or "")
-    result = decision.run(problem, None if caller is None else caller.warn)
-    note_decision(decision, problem, caller)
-    return result
+    warn = None if caller is None else caller.warn
+    return execute(problem, backend, caller, lambda x: x.run(problem, warn), may_train=False)
 
 
 def _fake_attention(*arguments: Any) -> Tensors:

@@ -1,18 +1,19 @@
 """A log of where each call ran."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
-from attn8.dispatch.caller import Caller
+import torch
+
+from attn8.dispatch.caller import Caller, this_thread
 from attn8.dispatch.decide import Decision
 from attn8.spec.problem import Problem
 
 BY_CHOICE = "exact by choice"
-
-ModuleName = Caller  # As the first release's pickles call it.
 
 
 @dataclass(frozen=True)
@@ -79,23 +80,41 @@ def note(call: Call) -> None:
         calls.append(call)
 
 
-def note_exact(reason: str | None, shapes: Iterable[Sequence[int]], caller: Caller | None) -> None:
-    """Counts and records a call that ran exactly. The shapes are read only for a record."""
+def note_exact(reason: str | None, operands: Iterable[Any], caller: Caller | None) -> None:
+    """Counts and records a call that ran exactly. Each operand is a tensor or a shape."""
     if caller is not None:
         caller.count(reason or BY_CHOICE)
     if recorders.open:
-        record_exact(reason, shapes, caller)
+        _record_exact(reason, operands, caller, None)
 
 
-def record_exact(
-    reason: str | None,
-    shapes: Iterable[Sequence[int]],
-    caller: Caller | None,
-    tolerance: float | None = None,
+def note_short(
+    reason: str, operands: Iterable[Any], caller: Caller, tolerance: float | None
 ) -> None:
-    query, key, value = map(tuple, shapes)
+    """The same without a lock, for a call that takes microseconds."""
+    this_thread.calls += 1
+    caller.short_calls[reason] += 1
+    caller.notices.met_attention = True
+    if recorders.open:
+        _record_exact(reason, operands, caller, tolerance)
+
+
+def _record_exact(
+    reason: str | None, operands: Iterable[Any], caller: Caller | None, tolerance: float | None
+) -> None:
+    query, key, value = map(_four_axes, operands)
     module, error = caller.name if caller else None, None if tolerance is None else 0.0
+    reason = None if reason is BY_CHOICE else reason
     note(Call("torch", "exact", reason, None, query, key, value, module, estimated_error=error))
+
+
+def _four_axes(x: Any) -> tuple[int, ...]:
+    if isinstance(x, torch.Tensor) and not x.is_nested:
+        x = x.shape
+    if not isinstance(x, tuple) or len(x) < 2:
+        return ()
+    padded = (1, 1, *x)
+    return torch.Size(padded[:-3]).numel(), *padded[-3:]
 
 
 def note_decision(decision: Decision, problem: Problem, caller: Caller | None) -> None:

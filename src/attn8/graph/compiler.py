@@ -9,13 +9,13 @@ from torch.fx import GraphModule, Node
 from attn8.dispatch.attention import attention
 from attn8.graph.rope_pattern import Rotation, example, find_rotation, same_value
 from attn8.graph.written_out import follow_products
+from attn8.intercept.operators import function_of, meaning
 from attn8.spec.rope import Rope
-from attn8.torch_private import argument_names, builtin_sdpa
+from attn8.torch_private import argument_names, builtin_sdpa, compile_with_inductor
 
 _OP = torch.ops.attn8.attention.default
 _OP_ARGUMENTS = argument_names(_OP)
 _SDPA_ARGUMENTS = ["query", "key", "value"]
-_IN_PLACE = {"setitem", "iadd", "isub", "imul", "itruediv"}
 
 
 def compile_graph(
@@ -25,12 +25,8 @@ def compile_graph(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    from torch._inductor import list_mode_options
-    from torch._inductor.compile_fx import compile_fx
-
     rewrite(module)
-    settings = (list_mode_options(mode) if mode else {}) | (options or {})
-    return compile_fx(module, example_inputs, config_patches=settings)  # type: ignore[return-value]
+    return compile_with_inductor(module, example_inputs, mode, options)  # type: ignore[no-any-return]
 
 
 def rewrite(module: GraphModule, take_over_sdpa: bool = True) -> int:
@@ -105,8 +101,10 @@ def _may_mutate(rotation: Rotation, attention_node: Node) -> bool:
     node = min(rotation.result.all_input_nodes)
     while node is not attention_node:
         name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-        in_place = name in _IN_PLACE or name.split(".")[0].endswith("_") or "out" in node.kwargs
-        if node.op.startswith("call") and (in_place or node.kwargs.get("inplace")):
+        in_place = meaning(function_of(node))[1] or name.split(".")[0].endswith("_")
+        if node.op.startswith("call") and (
+            in_place or "out" in node.kwargs or node.kwargs.get("inplace")
+        ):
             return True
         node = node.next
     return False

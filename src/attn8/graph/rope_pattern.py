@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
+from attn8.intercept.operators import function_of, meaning
 from attn8.numerics.inputs import rotate
+from attn8.torch_private import tree_leaves
 
-_CASTS = {"to", "float", "type_as", "contiguous"}
 # A partner is made of these alone, so one trial shows what it does to any input.
-_REARRANGEMENTS = _CASTS | {
-    *("getitem", "neg", "cat", "stack", "chunk", "split", "unbind"),
-    *("reshape", "view", "flatten", "unflatten"),
-}
+_REARRANGEMENTS = ("cast", "index", "neg", "join", "split", "reshape")
+_UNSQUEEZE = (torch.unsqueeze, torch.Tensor.unsqueeze)
 _AXES = [0, 1, 2, 3]
 
 
@@ -40,7 +38,7 @@ def find_rotation(operand: Any, attention: Node) -> Rotation | None:
             axes = [order[axis] for axis in axes]
         elif name == "reshape" and axes == _AXES and (repeat := _head_repeat(node)):
             node = repeat
-        elif name not in _CASTS or not _keeps_precision(node):
+        elif name != "cast" or not _keeps_precision(node):
             return None
         node, user = node.all_input_nodes[0], node
     return None
@@ -53,7 +51,7 @@ def same_value(a: Any, b: Any) -> bool:
             return len(a) == len(b) and all(map(same_value, a, b))
         return type(a) is type(b) and bool(a == b)
     return a is b or (
-        _name(a) in _REARRANGEMENTS | {"unsqueeze"}
+        _name(a) in _REARRANGEMENTS
         and a.target == b.target
         and same_value(a.args, b.args)
         and same_value(list(a.kwargs.items()), list(b.kwargs.items()))
@@ -65,9 +63,9 @@ def example(node: Any) -> Any:
 
 
 def _name(node: Any) -> str:
-    if not isinstance(node, Node) or node.op not in ("call_method", "call_function"):
-        return ""
-    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    """Of its operator. Empty for an unknown one, and for one that writes to its input."""
+    name, in_place = meaning(function_of(node))
+    return "" if in_place else name
 
 
 def _users(node: Node) -> list[Node]:
@@ -76,7 +74,7 @@ def _users(node: Node) -> list[Node]:
         user
         for user in node.users
         for argument in tree_leaves((user.args, user.kwargs))
-        if argument is node and _name(user) != "size"
+        if argument is node and function_of(user) is not torch.Tensor.size
     ]
 
 
@@ -105,7 +103,8 @@ def _head_repeat(reshape: Node) -> Node | None:
     if _name(expand) != "expand" or _users(expand) != [reshape]:
         return None
     index: Any = expand.args[0]
-    if _name(index) not in ("getitem", "unsqueeze") or _users(index) != [expand]:
+    adds_an_axis = _name(index) == "index" or function_of(index) in _UNSQUEEZE
+    if not adds_an_axis or _users(index) != [expand]:
         return None
     whole = slice(None)
     if index.args[1] not in (2, (whole, whole, None), (whole, whole, None, whole, whole)):
@@ -122,7 +121,7 @@ def _match_sum(result: Node, axes: list[int]) -> Rotation | None:
     for straight, turned in (products, products[::-1]):
         for own, cos in (straight.args, straight.args[::-1]):
             source = own
-            while _name(source) == "float":
+            while function_of(source) is torch.Tensor.float:
                 source = source.args[0]
             if not all(isinstance(example(x), torch.Tensor) for x in (source, cos, *turned.args)):
                 continue

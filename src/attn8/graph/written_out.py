@@ -2,19 +2,19 @@
 
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from attn8.dispatch.caller import Caller, Notices
-from attn8.intercept.site import Site
-from attn8.intercept.written.shadow import Shadow
-from attn8.intercept.written.vocabulary import PRODUCTS, meaning
+from attn8.intercept.handler import Handler
+from attn8.intercept.operators import FOLLOWED, PRODUCTS, function_of, meaning
+from attn8.intercept.written.traced import TracedFollower
+from attn8.spec.method import Method
 
-_SITE = Site(caller=Caller(None, Notices('a graph of backend="attn8"')))
+_HANDLER = Handler(Method(), Caller(None, Notices('a graph of backend="attn8"')))
 
 
 def follow_products(graph: Graph) -> None:
-    names = {node: meaning(_function_of(node))[0] for node in graph.nodes}
+    names = {node: meaning(function_of(node))[0] for node in graph.nodes}
     if "softmax" not in names.values():
         return
     scores: set[Node] = set()  # Or weights, or whatever else may come of a product.
@@ -22,33 +22,27 @@ def follow_products(graph: Graph) -> None:
     for node, name in names.items():
         if name in PRODUCTS or scores.intersection(node.all_input_nodes):
             shown.append(node)
-            if name:
+            if name in FOLLOWED:
                 scores.add(node)
     if not shown:
         return
     with graph.inserting_before(shown[0]):
-        shadow = graph.call_function(_new_shadow)
+        follower = graph.call_function(_new_follower)
     for node in shown:
-        if (function := _function_of(node)) is not None:
+        if (function := function_of(node)) is not None:
             node.op, node.target = "call_function", _through(function)
-            node.args = (shadow, *node.args)
+            node.args = (follower, *node.args)
         elif node.op != "output":
             with graph.inserting_before(node):
-                graph.call_method("forget_all", (shadow,))
+                graph.call_method("forget_all", (follower,))
 
 
-def _function_of(node: Node) -> Any:
-    if node.op == "call_method":
-        return getattr(torch.Tensor, str(node.target), None)
-    return node.target if node.op == "call_function" else None
-
-
-def _new_shadow() -> Shadow:
-    return Shadow(_SITE, counts=False)
+def _new_follower() -> TracedFollower:
+    return TracedFollower(_HANDLER, counts=False)
 
 
 def _through(function: Any) -> Any:
-    def shown(shadow: Shadow, /, *args: Any, **kwargs: Any) -> Any:
-        return shadow.call(function, args, kwargs)
+    def shown(follower: TracedFollower, /, *args: Any, **kwargs: Any) -> Any:
+        return follower.call(function, args, kwargs)
 
     return shown

@@ -3,14 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from attn8.dispatch.caller import Caller, Notices
-from attn8.hosts.cover import covered, named_modules
-from attn8.intercept.site import Site
+from attn8.dispatch.caller import Caller
+from attn8.hosts.modules import named_modules
+from attn8.hosts.switch import observed
+from attn8.intercept.handler import Observer
 from attn8.plans.fit import layers_like, sample_weights
 from attn8.plans.measure import (
     CANDIDATES,
@@ -27,18 +27,22 @@ from attn8.spec.problem import Problem
 _MOST_SHORT_CALLS = 4
 
 
-@dataclass(eq=False, kw_only=True)
-class _Observer(Site):
+class _Measurer(Observer):
     """Measures each call, and leaves it to the host."""
 
-    candidates: Candidates
-    measurements: dict[str, Measurements]
-    watch: Callable[[str, Problem], None] | None
-    _short_calls: int = 0  # They speak for a layer until it has had a long one.
-    _has_had_a_long_call: bool = False
-
-    def passes(self, query: Any, key: Any, value: Any) -> bool:
-        return False
+    def __init__(
+        self,
+        candidates: Candidates,
+        backend: str | None,
+        measurements: dict[str, Measurements],
+        watch: Callable[[str, Problem], None] | None,
+        caller: Caller,
+    ) -> None:
+        super().__init__(caller)
+        self.candidates, self.backend = candidates, backend
+        self.measurements, self.watch = measurements, watch
+        self._short_calls = 0  # They speak for a layer until it has had a long one.
+        self._has_had_a_long_call = False
 
     def run(self, problem: Problem) -> None:
         if problem.dropout_p > 0:
@@ -59,15 +63,6 @@ class _Observer(Site):
         if self.watch is not None:
             self.watch(self.caller.name or "", problem)
 
-    def why_not_follow(self, query: Any, keys: int, is_cpu: bool) -> None:
-        return None
-
-    def why_not_watch(self, inputs: Iterable[Any], widths: tuple[int, ...], module: Any) -> None:
-        return None
-
-    def foresee(self, query: Any, key: Any) -> tuple[None, bool]:
-        return None, False
-
     def run_parts(self, whole: Problem, parts: Iterable[Problem], must_answer: bool) -> None:
         for part in parts:
             self.run(part)
@@ -75,11 +70,8 @@ class _Observer(Site):
     def multiply(self, x: Any, weight: Any, bias: Any, transposed: bool) -> None:
         measure_linear(x, weight, bias, transposed, self.backend, self._layer())
 
-    def decline(self, reason: str, operands: tuple[Any, ...]) -> None:
-        """Such a call stays exact under any plan."""
-
     def miss(self, reason: str, operands: tuple[Any, ...] = (), warns: bool = True) -> None:
-        """So does this one."""
+        """Such a call stays exact under any plan."""
 
     def _layer(self) -> Measurements:
         return self.measurements.setdefault(self.caller.name or "", {})
@@ -147,20 +139,12 @@ def measure_layers(
     check_flag("linear", linear)
     job = bound(run, model)
     measurements: dict[str, Measurements] = {}
-
-    def site_for(name: str) -> Site:
-        caller = Caller(name, Notices(met_attention=True))
-        return _Observer(
-            "auto",
-            backend,
-            caller,
-            linear=linear,
-            candidates=candidates,
-            measurements=measurements,
-            watch=watch,
-        )
-
-    with covered(model, site_for), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+    measurer = functools.partial(_Measurer, candidates, backend, measurements, watch)
+    with (
+        observed(model, measurer, linear),
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),
+    ):
         job()
     if not measurements:
         raise ValueError("run() met no attention in this model; it must call the model's forward")

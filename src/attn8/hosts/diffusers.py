@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attn8.dispatch.attention import shaped, solve
-from attn8.intercept.mode import active_site
-from attn8.intercept.site import Site, this_thread
+from attn8.intercept.handler import Handler
+from attn8.intercept.mode import active_handler
 from attn8.spec.describe import describe
 
 _MASK_CHANNELS = 16  # One carries the mask. The others keep the rows aligned.
@@ -29,14 +29,16 @@ def _add_name(name: str) -> Any:
     return member
 
 
-def _attend(site: Site | None, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+def _attend(
+    handler: Handler | None, query: Tensor, key: Tensor, value: Tensor, **options: Any
+) -> Any:
     """Of [batch, tokens, heads, channels]. Within an applied model, as `apply` was told."""
-    if site is not None:
-        options |= {"precision": site.precision, "tolerance": site.tolerance}
-        if not torch.compiler.is_compiling():
-            this_thread.calls += 1
+    if handler is not None:
+        options |= handler.options
     problem, leading = describe(*(x.transpose(1, 2) for x in (query, key, value)), **options)
-    result = solve(problem, site.backend, site.caller) if site else solve(problem, None)
+    result = (
+        solve(problem, handler.method.backend, handler.caller) if handler else solve(problem, None)
+    )
     out = shaped(result, leading, problem.return_lse)
     return tuple(x.transpose(1, 2) for x in out) if problem.return_lse else out.transpose(1, 2)
 
@@ -60,16 +62,16 @@ def _with_mask_in_the_keys(query: Tensor, key: Tensor, value: Tensor, mask: Tens
 
 
 def _attend_to_chunk(
-    site: Site | None, has_mask: bool, _context: Any, query: Tensor, key: Tensor, value: Tensor,
-    _mask: None, dropout_p: float, is_causal: bool, scale: float | None, enable_gqa: bool,
-    return_lse: bool, **_: Any,
+    handler: Handler | None, has_mask: bool, _context: Any, query: Tensor, key: Tensor,
+    value: Tensor, _mask: None, dropout_p: float, is_causal: bool, scale: float | None,
+    enable_gqa: bool, return_lse: bool, **_: Any,
 ) -> Any:  # fmt: skip
     options: dict[str, Any] = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
     if has_mask:
         options["attn_mask"] = key[..., -1].transpose(1, 2)[:, :, None].contiguous()
         query, key, value = (x[..., :-_MASK_CHANNELS] for x in (query, key, value))
     result = _attend(
-        site, query, key, value, **options, enable_gqa=enable_gqa, return_lse=return_lse
+        handler, query, key, value, **options, enable_gqa=enable_gqa, return_lse=return_lse
     )
     out = result[0] if return_lse else result
     out = pad(out, (0, _MASK_CHANNELS)) if has_mask else out
@@ -90,20 +92,20 @@ def attn8_attention(
     dropout_p: float = 0.0, is_causal: bool = False, scale: float | None = None,
     enable_gqa: bool = False, return_lse: bool = False, _parallel_config: Any = None,
 ) -> Any:  # fmt: skip
-    site = active_site()
+    handler = active_handler()
     if attn_mask is not None and attn_mask.shape == key.shape[:2]:
         attn_mask = attn_mask[:, None, None]
     if _parallel_config is None:
         options = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
         options |= {"scale": scale, "enable_gqa": enable_gqa, "return_lse": return_lse}
-        return _attend(site, query, key, value, **options)
+        return _attend(handler, query, key, value, **options)
 
     width, has_mask = value.shape[3], attn_mask is not None
     if attn_mask is not None:
         query, key, value = _with_mask_in_the_keys(query, key, value, attn_mask)
     result = attention_dispatch._templated_context_parallel_attention(
         query, key, value, None, dropout_p, is_causal, scale, enable_gqa, return_lse,
-        forward_op=functools.partial(_attend_to_chunk, site, has_mask), backward_op=_no_backward,
+        forward_op=functools.partial(_attend_to_chunk, handler, has_mask), backward_op=_no_backward,
         _parallel_config=_parallel_config,
     )  # fmt: skip
     return (result[0][..., :width], result[1]) if return_lse else result[..., :width]

@@ -1,1 +1,1 @@
-"""The public way into transformers, and the paths that stored objects name."""
+"""The public ways into transformers and diffusers."""

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from torch import nn
 
 from attn8.linear.decide import is_wide_enough
+from attn8.torch_private import run_while_tracing
 
 # By the name of its forward: whether a layer's weights are [in, out].
 _TRANSPOSED = {
@@ -24,10 +26,14 @@ _GATES = ("gate", "wg")  # Routers if they narrow; an MLP's gate widens.
 
 def is_transposed(module: nn.Module) -> bool | None:
     """None for a module that does not simply multiply by a weight of its own."""
-    forward = type(module).forward
-    name = f"{getattr(forward, '__module__', '')}.{getattr(forward, '__qualname__', '')}"
     has_weight = "weight" in dict(module.named_parameters(recurse=False))
-    return _TRANSPOSED.get(name) if has_weight and not hasattr(forward, "__wrapped__") else None
+    return is_transposed_by(type(module).forward) if has_weight else None
+
+
+@run_while_tracing
+def is_transposed_by(forward: Any) -> bool | None:
+    name = f"{getattr(forward, '__module__', '')}.{getattr(forward, '__qualname__', '')}"
+    return None if hasattr(forward, "__wrapped__") else _TRANSPOSED.get(name)
 
 
 def suited(modules: Mapping[str, nn.Module], prefix: str = "") -> set[str]:

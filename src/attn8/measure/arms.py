@@ -1,22 +1,25 @@
 """The ways to run attention that every command compares, under the same names."""
 
 import difflib
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 import torch
 
 from attn8.backends.cpu import NO_KERNELS, machine
-from attn8.dispatch.caller import Caller, Notices
+from attn8.dispatch.caller import Caller
 from attn8.dispatch.record import BY_CHOICE, Call
 from attn8.hosts.apply import apply
-from attn8.hosts.cover import cover, denoisers
-from attn8.intercept.site import Site, this_thread
-from attn8.intercept.wrap import linear_weights
+from attn8.hosts.classify import LINEAR as LINEAR_KIND
+from attn8.hosts.modules import named_modules
+from attn8.hosts.patch import patch_of
+from attn8.hosts.switch import install_observers
+from attn8.intercept.handler import Observer
+from attn8.linear.layers import is_transposed
 from attn8.linear.weights import packed
 from attn8.measure.peers import ANYWHERE, ON_GPUS, Attention, Inputs, UnavailableError
 from attn8.measure.runtimes import RUNTIMES
@@ -100,15 +103,14 @@ def peer(name: str, device: torch.device) -> Attention:
     return (ANYWHERE | ON_GPUS)[name]
 
 
-@dataclass
-class _PeerSite(Site):
+class _PeerHandler(Observer):
     """Sends a module's attention to another library."""
 
-    attention: Any = None
-    takes_written_out = False
+    follows_written_out = False
 
-    def passes(self, query: Any, key: Any, value: Any) -> bool:
-        return False
+    def __init__(self, attention: Attention, caller: Caller) -> None:
+        super().__init__(caller)
+        self.attention = attention
 
     def attend(
         self,
@@ -125,20 +127,19 @@ class _PeerSite(Site):
         if options or dropout_p or query.ndim != 4:
             raise UnavailableError("the model's attention has options that this arm lacks")
         if not torch.compiler.is_compiling():
-            this_thread.calls += 1
+            self.caller.count(None)
         return self.attention(Inputs(query, key, value, attn_mask, is_causal, scale))
 
 
-def cover_as(model: Any, name: str, device: torch.device, **more: Any) -> None:
+def run_as(model: Any, name: str, device: torch.device, **more: Any) -> None:
     """Runs the attention of a model or pipeline as this arm does. "sdpa" leaves it untouched."""
     if (options := own_options(name)) is not None:
         apply(model, **options, **more)
         if "linear" in options:
             _pack_ahead(model, device)
     elif name != "sdpa" and name not in CACHES:
-        caller = Caller(None, Notices(f"the arm {name}", met_attention=True))
-        site = _PeerSite(caller=caller, attention=peer(name, device))
-        cover(model, lambda _: site)
+        make = functools.partial(_PeerHandler, peer(name, device))
+        install_observers(model, make, f"the arm {name}")
 
 
 def _pack_ahead(model: Any, device: torch.device) -> None:
@@ -147,9 +148,9 @@ def _pack_ahead(model: Any, device: torch.device) -> None:
         return  # A GPU keeps no codes.
     if NO_KERNELS:
         raise UnavailableError(NO_KERNELS)
-    for root in denoisers(model).values():
-        for weight, transposed in linear_weights(root):
-            packed(weight, transposed, machine.selected())
+    for _, module in named_modules(model):
+        if (patch := patch_of(module)) and patch.role.kind == LINEAR_KIND:
+            packed(module.weight, bool(is_transposed(module)), machine.selected())  # type: ignore[arg-type]
 
 
 def coverage(calls: list[Call]) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from typing import Any
 
 from attn8.measure.environment import describe_environment
 from attn8.spec.files import read_versioned_json, write_atomically
+from attn8.stored.formats import VERSIONS
 
-FORMAT, VERSION = "attn8-result", 1
+FORMAT, VERSION = "attn8-result", VERSIONS["result"]
 Result = dict[str, Any]
 
 

@@ -12,8 +12,9 @@ from attn8.plans.fit import has_other_weights, locate
 from attn8.spec.checks import check_choice, checked_tolerance, finite_number
 from attn8.spec.files import PathLike, read_versioned_json, write_atomically
 from attn8.spec.recipe import PRECISIONS
+from attn8.stored.formats import VERSIONS, stamped, upgraded
 
-_FORMAT, _VERSION = "attn8-plan", 3  # The first had no tolerances, and the second no weights.
+_FORMAT, _VERSION = "attn8-plan", VERSIONS["plan"]
 
 WITHIN = "tolerance"  # Among the measurements, in place of a precision.
 
@@ -31,8 +32,12 @@ class Plan:
     tolerances: dict[str, float] = field(default_factory=dict)  # For some of the layers.
     weights: dict[str, list[float]] = field(default_factory=dict)  # A few, to know them again.
 
+    def __getstate__(self) -> dict[str, Any]:
+        return stamped("plan", vars(self))
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"tolerances": {}, "weights": {}} | state)
+        state = upgraded("plan", state)
+        vars(self).update({x: y for x, y in state.items() if x not in ("kind", "version")})
 
     def __post_init__(self) -> None:
         for name, precision in self.precisions.items():

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 from torch.overrides import TorchFunctionMode
 
 from attn8.dispatch.record import Calls, record
-from attn8.intercept.mode import enabled
+from attn8.hosts.enabled import enabled
 from attn8.measure.hub import load_pretrained, quieten_transformers
 from attn8.measure.media import as_pixels, as_png
 from attn8.measure.timing import alternate

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from attn8.hosts.cover import denoisers
+from attn8.hosts.modules import roots
 from attn8.measure.arms import DTYPES
 from attn8.measure.hub import load_pretrained, quieten_transformers
 from attn8.measure.media import as_png
@@ -17,6 +17,7 @@ from attn8.quality.image_metrics import as_image, load_metrics
 from attn8.quality.prompts import load_prompts
 from attn8.quality.runner import Settings, Task
 from attn8.spec.files import write_atomically
+from attn8.torch_private import compile_with_inductor
 
 _UNCONDITIONAL_IMAGES, _UNCONDITIONAL_STEPS = 4, 25
 
@@ -96,7 +97,7 @@ def _load_pipeline(settings: Settings, generation: Generation) -> Any:
     if generation.fuse_rope and not generation.compile:
         raise ValueError("--fuse-rope works on the compiled graph; add --compile")
     if generation.compile:
-        for model in denoisers(pipeline).values():
+        for model in roots(pipeline).values():
             model.compile(backend=_fuse_attn8_calls_only if generation.fuse_rope else "inductor")
     return pipeline
 
@@ -106,7 +107,7 @@ def _fuse_attn8_calls_only(graph: Any, example_inputs: Any) -> Any:
     from attn8.graph.compiler import rewrite
 
     rewrite(graph, take_over_sdpa=False)
-    return torch._dynamo.lookup_backend("inductor")(graph, example_inputs)
+    return compile_with_inductor(graph, example_inputs)
 
 
 def _call_options(model: str, generation: Generation, takes: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from attn8.dispatch.record import record
-from attn8.hosts.wardrobe import Wardrobe
+from attn8.hosts.switch import Switch
 from attn8.measure import arms
 from attn8.measure.identity import checkpoints, digest_of_files
 from attn8.measure.peers import UnavailableError
@@ -88,9 +88,9 @@ def _naming(arm: str) -> Iterator[None]:
 
 
 class _Arms:
-    def __init__(self, task: Task, settings: Settings, wardrobe: Wardrobe) -> None:
+    def __init__(self, task: Task, settings: Settings, switch: Switch) -> None:
         self._task, self._settings, self._device = task, settings, torch.device(settings.device)
-        self._wardrobe = wardrobe
+        self._switch = switch
         self.names = [settings.baseline, *settings.tests, *[IN_BFLOAT16] * settings.for_scale]
         self.plan = None if settings.plan is None else Plan.load(settings.plan)
         self.forced: dict[str, str] = {}
@@ -104,11 +104,11 @@ class _Arms:
     def run(self, name: str, item: Any) -> tuple[Any, dict[str, Any]]:
         arm = self._settings.baseline if name == IN_BFLOAT16 else name
         options = {"backend": self.forced.get(name), "plan": self.plan if name == "auto" else None}
-        cover = functools.partial(arms.cover_as, self._task.model, arm, self._device, **options)
+        patch = functools.partial(arms.run_as, self._task.model, arm, self._device, **options)
         outputs = []
         with (
             _naming(name),
-            self._wardrobe.wearing(f"{arm} on {options['backend']}", cover),
+            self._switch.using(f"{arm} on {options['backend']}", patch),
             torch.autocast(self._device.type, torch.bfloat16, enabled=name == IN_BFLOAT16),
             record() as calls,
         ):
@@ -136,8 +136,8 @@ def evaluate(
 ) -> Result:
     """Saves after each item, and resumes an unfinished result."""
     # Each arm has its own graphs. Beyond its limit, torch would silently stop compiling.
-    with Wardrobe(task.model) as wardrobe, more_graphs(len(settings.tests) + 2):
-        return _evaluate(task, settings, _Arms(task, settings, wardrobe), path, fresh, advance)
+    with Switch(task.model) as switch, more_graphs(len(settings.tests) + 2):
+        return _evaluate(task, settings, _Arms(task, settings, switch), path, fresh, advance)
 
 
 def sources_of(settings: Settings, files: list[Path]) -> dict[str, str]:

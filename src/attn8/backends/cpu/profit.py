@@ -15,6 +15,7 @@ import torch
 from attn8.backends.cpu import machine
 from attn8.backends.protocol import TOO_SMALL
 from attn8.spec.problem import Problem
+from attn8.torch_private import has_amx, has_avx512_bf16
 
 # The fit of a ratio is good to about a fifth, and a call must never be slower.
 _MARGIN = 1.2
@@ -169,8 +170,8 @@ def matrix_unit_speedup(dtype: torch.dtype) -> float:
         has = capabilities()
     else:
         has = {
-            "amx_bf16": torch.cpu._is_amx_tile_supported(),
-            "avx512_bf16": torch.cpu._is_avx512_bf16_supported(),
+            "amx_bf16": has_amx(),
+            "avx512_bf16": has_avx512_bf16(),
         }
     if dtype == torch.bfloat16:
         return 8 if has.get("amx_bf16") else 2 if has.get("avx512_bf16") or has.get("bf16") else 1

@@ -16,6 +16,7 @@ from attn8.backends.triton.kernels.arguments import (
 from attn8.numerics.inputs import read_offsets
 from attn8.spec.problem import Operand, Problem, compact
 from attn8.spec.recipe import PADDING_BIAS
+from attn8.torch_private import assert_on_device
 
 LONGEST = 2**29  # Token indices, and their sums, are 32-bit. Memory offsets are 64-bit.
 
@@ -80,7 +81,7 @@ def _axis(problem: Problem, operands: list[Operand], given: torch.Tensor | None)
     for operand in operands:
         if operand.descale is not None and operand.block:
             valid &= (lengths <= min(LONGEST, operand.descale.shape[2] * operand.block)).all()
-    torch._assert_async(valid, "cu_seqlens must rise from 0 to the tokens, within the descales")
+    assert_on_device(valid, "cu_seqlens must rise from 0 to the tokens, within the descales")
     offsets = offsets * valid  # Until that assertion fires, no kernel leaves its buffers.
 
     sequences = len(offsets) - 1

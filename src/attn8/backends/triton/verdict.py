@@ -15,8 +15,9 @@ import torch
 from attn8.backends import tuning
 from attn8.backends.triton.tiles import kernel_name
 from attn8.spec.files import read_versioned_json, write_atomically
+from attn8.stored.formats import VERSIONS
 
-_FORMAT, _VERSION = "attn8-gpu-verdict", 2  # Version 1 has only the speed-ups.
+_FORMAT, _VERSION = "attn8-gpu-verdict", VERSIONS["gpu-verdict"]
 
 BEFORE_CAPTURE = "the first call of its kind must come before a CUDA graph is captured"
 

@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from attn8.hosts.comfyui.override import ATTENTION_MODULE, OVERRIDE, Function, Override
-from attn8.intercept.site import Site
+from attn8.intercept.handler import Handler
 
 _NAMES = ("optimized_attention", "optimized_attention_masked")
 _OPTIONS = 5  # The position of transformer_options among the arguments of apply_model.
@@ -38,8 +38,8 @@ _homes: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictio
 class Detour:
     """A wrapper around ComfyUI's apply_model."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
 
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         options = args[_OPTIONS] if len(args) > _OPTIONS else kwargs["transformer_options"]
@@ -50,9 +50,8 @@ class Detour:
                 out = executor(*args, **kwargs)
         finally:
             _running.override = outer
-        caller = self._site.caller
-        if not (caller.notices.met_attention or any(caller.short_calls.values())):
-            self._site.miss(_UNREACHED if isinstance(override, Override) else _REPLACED)
+        if not self._handler.caller.notices.met_attention:
+            self._handler.miss(_UNREACHED if isinstance(override, Override) else _REPLACED)
         return out
 
 

@@ -5,8 +5,9 @@ from typing import Any
 from attn8.dispatch.caller import Caller, Notices
 from attn8.hosts.comfyui.bypass import Detour
 from attn8.hosts.comfyui.override import OVERRIDE, Override
-from attn8.intercept.site import Site
+from attn8.intercept.handler import Handler
 from attn8.spec.checks import check_choice, checked_tolerance
+from attn8.spec.method import Method
 from attn8.spec.recipe import PRECISIONS
 
 
@@ -30,12 +31,12 @@ class Attn8Attention:
         check_choice("precision", precision, PRECISIONS)
         within = checked_tolerance(tolerance or None, precision)
         notices = Notices(type(getattr(model, "model", model)).__name__)
-        site = Site(precision, caller=Caller(None, notices), tolerance=within)
+        handler = Handler(Method(precision, None, within), Caller(None, notices))
         patched = model.clone()
         options = dict(patched.model_options.get("transformer_options", {}))
-        options[OVERRIDE] = Override(site, options.get(OVERRIDE))
+        options[OVERRIDE] = Override(handler, options.get(OVERRIDE))
         wrappers = options["wrappers"] = dict(options.get("wrappers", {}))
-        wrappers["apply_model"] = wrappers.get("apply_model", {}) | {"attn8": [Detour(site)]}
+        wrappers["apply_model"] = wrappers.get("apply_model", {}) | {"attn8": [Detour(handler)]}
         patched.model_options["transformer_options"] = options
         return (patched,)
 

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from attn8.dispatch.caller import Caller, Notices
-from attn8.intercept.site import Site
+from attn8.intercept.gate import leaves_to_host
+from attn8.intercept.handler import Handler
 from attn8.spec.checks import check_choice
+from attn8.spec.method import Method
 from attn8.spec.recipe import PRECISIONS
 
 Function = Callable[..., Any]
@@ -43,8 +45,8 @@ class Override:
     backend. One that only chooses a backend gets the calls that attn8 declines.
     """
 
-    def __init__(self, site: Site, earlier: Function | None = None) -> None:
-        self._site = site
+    def __init__(self, handler: Handler, earlier: Function | None = None) -> None:
+        self._handler = handler
         self._earlier: Function | None = (
             earlier._earlier if isinstance(earlier, Override) else earlier
         )
@@ -62,7 +64,7 @@ class Override:
 
     def _attend(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         call = self._understood(args, kwargs)
-        out = None if call is None else self._site.attend(*call.operands, **call.options)
+        out = None if call is None else self._handler.attend(*call.operands, **call.options)
         if call is None or out is None:
             return original(*args, **kwargs)
         return _laid_out(out, call.keeps_heads)
@@ -73,7 +75,7 @@ class Override:
         if torch.compiler.is_compiling():
             return self(original, *(x.take() for x in containers), *args[3:], **kwargs)
         call = self._understood((*(x.peek() for x in containers), *args[3:]), kwargs)
-        packed = None if call is None else self._site.prepare(*call.operands, **call.options)
+        packed = None if call is None else self._handler.prepare(*call.operands, **call.options)
         if call is None or packed is None:
             del call
             if self._earlier is not None:
@@ -86,17 +88,17 @@ class Override:
         return _laid_out(packed.run(), keeps_heads)
 
     def _understood(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
-        """None for a call that is ComfyUI's at a glance, which is then noted."""
+        """None for a call that is plainly ComfyUI's, which is then noted."""
         given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
         asks_for_float32 = given.get("attn_precision") == torch.float32
         if asks_for_float32 or given.get("low_precision_attention") is False:
-            self._site.miss("the model asks for full precision", warns=False)
+            self._handler.miss("the model asks for full precision", warns=False)
             return None
         unknown = sorted(given.keys() - _UNDERSTOOD) + ["by position"] * (
             len(args) > len(_POSITIONAL)
         )
         if unknown:
-            self._site.miss(
+            self._handler.miss(
                 f"its attention takes an argument that attn8 does not know ({unknown[0]})"
             )
             return None
@@ -107,7 +109,7 @@ class Override:
             split = (-1, head_size) if given.get("enable_gqa") else (given["heads"], -1)
             query, key, value = (x.unflatten(-1, split).transpose(1, 2) for x in operands)
             operands = query, key, value
-        if self._site.passes(*operands):
+        if leaves_to_host(self._handler, *operands):
             return None
         if mask is not None and mask.ndim == 3:
             mask = mask[:, None]  # ComfyUI's third axis from the end is the batch, not the head.
@@ -122,4 +124,4 @@ def _laid_out(out: torch.Tensor, keeps_heads: bool) -> torch.Tensor:
 
 def attention_override(precision: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     check_choice("precision", precision, PRECISIONS)
-    return Override(Site(precision, caller=_WITHOUT_A_NODE))(original, *args, **kwargs)
+    return Override(Handler(Method(precision), _WITHOUT_A_NODE))(original, *args, **kwargs)

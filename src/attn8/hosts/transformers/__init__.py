@@ -14,6 +14,11 @@ def is_supported() -> bool:
     return hasattr(interface, "get_interface")
 
 
+def connect() -> None:
+    if "transformers.modeling_utils" in sys.modules and is_supported():
+        import attn8.hosts.transformers.route  # noqa: F401
+
+
 def require() -> None:
     import transformers.modeling_utils
 

@@ -44,7 +44,6 @@ class Attn8Cache(DynamicCache):
         bits: 8 or 4.
     """
 
-    # The defaults serve those that the first release stored.
     _bits = 8
     _fits_its_model = False
     _unmasked_window: int | None = None  # That the model expects its cache to enforce.

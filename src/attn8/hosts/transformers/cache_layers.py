@@ -21,7 +21,7 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 class PagedLayer(DynamicLayer):
     """Full attention."""
 
-    bits = 8  # For those stored by the first release, as is the next.
+    bits = 8
     _assigned: tuple[bool, torch.Tensor] | None = None  # Keys or values that wait for the others.
 
     def __init__(self, bits: int = 8) -> None:

@@ -18,8 +18,8 @@ from transformers.utils import output_capturing
 
 from attn8.cache.cached_tensor import CachedTensor
 from attn8.intercept.deferred import on_demand
-from attn8.intercept.mode import run_at
-from attn8.intercept.site import Site
+from attn8.intercept.handler import Handler
+from attn8.intercept.mode import run_with
 from attn8.intercept.written.formula import snapshot
 from attn8.numerics.exact import exact
 from attn8.numerics.metrics import relative_error
@@ -44,17 +44,17 @@ _NUMBERS = (-2, -1, -0.5, 0, 1, 2, 3)
 _PROBE_HEADS, _PROBE_QUERIES, _PROBE_KEYS, _PROBE_WIDTH = 4, 9, 11, 8
 
 
-def run_eager(site: Site, host: Host, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_eager(handler: Handler, host: Host, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = _bind(host, args, kwargs)
     operands = tuple(given.get(role) for role in _ROLES[:3])
     if _weights_are_wanted(module, kwargs):
-        site.miss("the attention weights are wanted (output_attentions)", operands)
+        handler.miss("the attention weights are wanted (output_attentions)", operands)
     elif reason := _why_not_understood(host, module, given):
-        site.decline(reason, operands)
-    elif (out := site.attend(**_as_sdpa(module, given, _reads_sinks(host)))) is not None:
+        handler.decline(reason, operands)
+    elif (out := handler.attend(**_as_sdpa(module, given, _reads_sinks(host)))) is not None:
         weights = _weights(host, module, given, out)
         return out.transpose(1, 2).contiguous(), weights
-    return run_at(None, host, (module, *args), kwargs)
+    return run_with(None, host, (module, *args), kwargs)
 
 
 def _bind(host: Host, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

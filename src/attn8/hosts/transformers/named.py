@@ -9,11 +9,11 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from attn8.dispatch.caller import Caller, Notices
-from attn8.hosts.cover import cover, named_modules
+from attn8.hosts.install import install_policy
+from attn8.hosts.modules import named_modules
+from attn8.hosts.patch import patch_of
+from attn8.hosts.policy import Policy
 from attn8.hosts.transformers.route import NAME
-from attn8.intercept.site import Site
-from attn8.intercept.wrap import site_of
 
 # Equal to the plain names, but other objects. A name that is read from a config and put back, or
 # that builds another model, thus still asks for attn8.
@@ -29,21 +29,18 @@ def _asks_for_attn8(name: Any) -> bool:
 
 
 def follow_names(model: Any) -> None:
-    """Covers the parts whose config asks for attn8, unless `apply` has covered the model."""
+    """Patches the parts whose config asks for attn8, unless `apply` has patched the model."""
     modules = dict(named_modules(model))
-    sites = [site for site in map(site_of, modules.values()) if site is not None]
-    if not all(site.by_name for site in sites):
+    patches = [patch for patch in map(patch_of, modules.values()) if patch is not None]
+    if not all(patch.installation.policy.by_name for patch in patches):
         return
-    asks: dict[str, bool] = {}
-    for name, module in modules.items():
-        if isinstance(module, PreTrainedModel):
-            asks[name] = _asks_for_attn8(module.config._attn_implementation)
-        else:
-            asks[name] = asks.get(name.rpartition(".")[0], False)
-    if not sites and not any(asks.values()):
-        return
-    notices = Notices(type(model).__name__)
-    cover(model, lambda x: Site(caller=Caller(x, notices), by_name=True) if asks[x] else None)
+    asks = {"": False} | {
+        name: _asks_for_attn8(module.config._attn_implementation)
+        for name, module in modules.items()
+        if isinstance(module, PreTrainedModel)
+    }
+    if patches or any(asks.values()):
+        install_policy(model, Policy(reaches=asks, by_name=True))
 
 
 @functools.wraps(_resolve)
@@ -56,14 +53,14 @@ def _resolve_attn8(self: Any, requested_attention: Any, *args: Any, **kwargs: An
 
 
 @functools.wraps(_post_init)
-def _post_init_and_cover(self: Any) -> None:
+def _post_init_and_follow(self: Any) -> None:
     _post_init(self)
     if _asks_for_attn8(self.config._attn_implementation):
         follow_names(self)
 
 
 @functools.wraps(_set_implementation)
-def _set_and_cover(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
+def _set_and_follow(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
     # transformers skips a config whose name equals the request, so these get one that differs.
     configs = [part.config for part in self.modules() if isinstance(part, PreTrainedModel)]
     marked = [
@@ -82,5 +79,5 @@ def _set_and_cover(self: Any, attn_implementation: Any, *args: Any, **kwargs: An
 
 
 PreTrainedModel.get_correct_attn_implementation = _resolve_attn8  # type: ignore[method-assign]
-PreTrainedModel.post_init = _post_init_and_cover  # type: ignore[method-assign]
-PreTrainedModel.set_attn_implementation = _set_and_cover  # type: ignore[method-assign]
+PreTrainedModel.post_init = _post_init_and_follow  # type: ignore[method-assign]
+PreTrainedModel.set_attn_implementation = _set_and_follow  # type: ignore[method-assign]

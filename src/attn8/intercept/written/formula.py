@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attn8.intercept.operators import Call
 from attn8.intercept.written.products import Product
-from attn8.intercept.written.vocabulary import Call
 from attn8.spec.problem import compact
 
 Shape = tuple[int, ...]

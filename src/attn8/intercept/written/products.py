@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn8.intercept.written.vocabulary import Call
+from attn8.intercept.operators import Call
 from attn8.torch_private import run_while_tracing
 
 Labels = tuple[str, ...]
@@ -68,11 +68,11 @@ def sizes_of(call: Call) -> Sizes | None:
     equation, factors = _factors(call)
     if len(factors) != 2 or not all(isinstance(x, Tensor) for x in factors):
         return None
-    return sizes_by_shape(equation, factors[0].shape, factors[1].shape)
+    return _sizes_by_shape(equation, factors[0].shape, factors[1].shape)
 
 
 @functools.lru_cache(maxsize=1024)
-def sizes_by_shape(equation: str | None, left: torch.Size, right: torch.Size) -> Sizes | None:
+def _sizes_by_shape(equation: str | None, left: torch.Size, right: torch.Size) -> Sizes | None:
     labels = _labels(equation, len(left), len(right))
     if labels is None:
         return None

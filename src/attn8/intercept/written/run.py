@@ -13,10 +13,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from attn8.intercept.site import Site
+from attn8.intercept.handler import Handler
 from attn8.intercept.written.ending import Attention, Change
 from attn8.numerics.exact import unwatched_matmul
-from attn8.spec.describe import describe
 from attn8.spec.problem import Operand, Problem, compact
 
 FILLS_IN_SCORES = "its written-out attention fills in scores that are too high to hide a key"
@@ -33,31 +32,27 @@ _MOST_ON_CPU, _MOST_ON_GPU = 1 << 21, 1 << 26
 Index = tuple[slice, slice]
 
 
-def run(site: Site, attention: Attention, must_answer: bool = False) -> Tensor | None:
+def run(handler: Handler, attention: Attention, must_answer: bool = False) -> Tensor | None:
     """None if the model's own operations are to run. The call is noted either way."""
     with torch.autocast(attention.query.device.type, enabled=False):
-        out = _run(site, attention, must_answer)
+        out = _run(handler, attention, must_answer)
         if out is None and must_answer:
             out = attention.query.new_empty(*attention.query.shape[:3], attention.value.shape[3])
             _write_out(attention, out.new_ones(out.shape[:3], dtype=torch.bool), out)
     return out
 
 
-def _run(site: Site, attention: Attention, must_answer: bool) -> Tensor | None:
+def _run(handler: Handler, attention: Attention, must_answer: bool) -> Tensor | None:
     operands, changes = attention[:3], attention.changes
-    try:
-        problem, _ = describe(
-            *operands, scale=attention.scale, softcap=attention.softcap,
-            precision=site.precision, tolerance=site.tolerance,
-        )  # fmt: skip
-    except (TypeError, ValueError) as error:
-        site.miss(f"it does not take this call ({error})", operands)
+    described = handler.describe(operands, {"scale": attention.scale, "softcap": attention.softcap})
+    if described is None:
         return None
+    problem = described[0]
     if not changes:
-        return site.run_parts(problem, [problem], must_answer)
+        return handler.run_parts(problem, [problem], must_answer)
     filling = _highest_filling(changes)
     if not filling < _LOWEST_BIAS:
-        site.miss(FILLS_IN_SCORES, operands)
+        handler.miss(FILLS_IN_SCORES, operands)
         return None
     floor = _LOWEST_BIAS
     if filling > _OUT_OF_REACH:
@@ -79,7 +74,7 @@ def _run(site: Site, attention: Attention, must_answer: bool) -> Tensor | None:
             query, key, value = (Operand(_at(x.data, index)) for x in problem.operands)
             yield replace(problem, query=query, key=key, value=value, mask=mask)
 
-    out = site.run_parts(replace(problem, mask=corner.expand(shape)), parts(), must_answer)
+    out = handler.run_parts(replace(problem, mask=corner.expand(shape)), parts(), must_answer)
     if out is not None and not is_sound.all():
         _mend(attention, ~is_sound.expand(out.shape[:3]), out)
     return out

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from attn8.dispatch.decide import DROPOUT, GRADIENTS
 from attn8.intercept.deferred import Computation, Deferred
+from attn8.intercept.handler import Handler
 from attn8.intercept.layout import order_of
-from attn8.intercept.site import Site
+from attn8.intercept.operators import ALIASING, METADATA, PRODUCTS, Call, bind, meaning
 from attn8.intercept.written.ending import end
 from attn8.intercept.written.formula import DTYPES, Formula, Shape, follow, is_dropout_on, snapshot
 from attn8.intercept.written.products import product_of
 from attn8.intercept.written.run import run
-from attn8.intercept.written.vocabulary import ALIASING, METADATA, PRODUCTS, Call, bind, meaning
 from attn8.torch_private import functions_disabled, is_traced, subclasses_disabled
 
 NOT_FOLLOWED = "its written-out attention uses {}, in a way that attn8 does not follow"
@@ -33,7 +33,7 @@ class Origin(Protocol):
     reason: str  # Why it did not reach a kernel, should that be so.
 
     @property
-    def site(self) -> Site | None:
+    def handler(self) -> Handler | None:
         """None once attn8 has stopped watching."""
 
 
@@ -115,15 +115,15 @@ class Scores(Deferred):
         return super().__torch_function__(func, types, args, kwargs)
 
     def _defer(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        site, call = self.origin.site, bind(function, args, kwargs)
+        handler, call = self.origin.handler, bind(function, args, kwargs)
         others = [x for x in tensors_in(args, kwargs) if x is not self]
         if torch.is_grad_enabled() and any(x.requires_grad for x in others):
             self.origin.reason = GRADIENTS
             return None
         out = None
-        if site and call and all(map(is_plain, others)) and not is_traced():
+        if handler and call and all(map(is_plain, others)) and not is_traced():
             if call.name in PRODUCTS:
-                out = self._attend(site, call, probe(function, args, kwargs))
+                out = self._attend(handler, call, probe(function, args, kwargs))
             else:
                 out = self._follow(call, function, args, kwargs)
         if out is None:
@@ -131,13 +131,13 @@ class Scores(Deferred):
             self.origin.reason = DROPOUT if drops else NOT_FOLLOWED.format(_name_of(function))
         return out
 
-    def _attend(self, site: Site, call: Call, like: Tensor | None) -> Tensor | None:
+    def _attend(self, handler: Handler, call: Call, like: Tensor | None) -> Tensor | None:
         product = None if call.name == "baddbmm" else product_of(call)
         if product is None or like is None or self.formula is None:
             return None
         with subclasses_disabled():
             ending = end(self.formula, product, self)
-        out = None if ending is None else run(site, ending.attention)
+        out = None if ending is None else run(handler, ending.attention)
         return (
             None
             if ending is None or out is None
@@ -197,7 +197,7 @@ def is_pending(x: Any) -> bool:
 def _is_watched(x: Any) -> bool:
     """Once it is not, another thread may be computing it."""
     origin = vars(x).get("origin") if is_pending(x) else None
-    return origin is not None and origin.site is not None
+    return origin is not None and origin.handler is not None
 
 
 def is_plain(x: Tensor) -> bool:

@@ -10,14 +10,16 @@ from torch import Tensor
 
 from attn8.dispatch.caller import Caller
 from attn8.dispatch.decide import GRADIENTS, tracing_reason
+from attn8.intercept.gate import why_not_follow
+from attn8.intercept.handler import Handler
 from attn8.intercept.layout import order_of
-from attn8.intercept.site import Site
+from attn8.intercept.operators import METADATA, PRODUCTS, Call, bind, meaning
 from attn8.intercept.written.ending import Attention, Change, end
 from attn8.intercept.written.formula import DTYPES, Formula, begin, follow, snapshot
 from attn8.intercept.written.products import product_of
 from attn8.intercept.written.run import run
 from attn8.intercept.written.scores import mapped, tensors_in
-from attn8.intercept.written.vocabulary import METADATA, PRODUCTS, Call, bind, meaning
+from attn8.spec.method import Method
 
 _library = torch.library.Library("attn8", "FRAGMENT")
 _library.define(
@@ -35,10 +37,10 @@ class _Followed(NamedTuple):
     origin: int
 
 
-class Shadow:
-    def __init__(self, site: Site, counts: bool = True) -> None:
+class TracedFollower:
+    def __init__(self, handler: Handler, counts: bool = True) -> None:
         """Calls are counted through a tensor, which only Dynamo can add to a graph's inputs."""
-        self.site, self.has_attended, self._counts = site, False, counts
+        self.handler, self.has_attended, self._counts = handler, False, counts
         self._followed: list[_Followed] = []
         self._origins = 0
 
@@ -100,30 +102,30 @@ class Shadow:
         if ending is None:
             return exact
         self.has_attended = True
-        site, attention, changes = self.site, ending.attention, ending.attention.changes
+        handler, attention, changes = self.handler, ending.attention, ending.attention.changes
         if reason := tracing_reason() or (GRADIENTS if attention.needs_gradients else None):
-            site.miss(reason)
+            handler.miss(reason)
             return exact
-        site.caller.note_traced_call()
-        if site.precision == "exact" or _is_always_short(attention, site):
+        handler.caller.note_traced_call()
+        if handler.method.precision == "exact" or _is_always_short(attention, handler):
             return exact
         out = torch.ops.attn8.written_out.default(
             attention.query, attention.key, attention.value, attention.scale, attention.softcap,
             [x.values for x in changes], [x.factor for x in changes],
             [x.mask for x in changes], [x.fills_where for x in changes],
-            site.precision, site.backend, site.tolerance,
-            site.caller.tag if self._counts and exact.device.type == "cpu" else None,
+            *handler.method,
+            handler.caller.tag if self._counts and exact.device.type == "cpu" else None,
         )  # fmt: skip
         return ending.shaped(out, exact.dtype, order_of(exact) if call.name == "einsum" else None)
 
 
-def _is_always_short(attention: Attention, site: Site) -> bool:
+def _is_always_short(attention: Attention, handler: Handler) -> bool:
     """Then the compiler's own code is quicker than a call of the operator."""
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     shape, keys = attention.query.shape, attention.key.shape[2]
     is_fixed = all(has_static_value(size) for size in (*shape, keys))
-    return is_fixed and site.why_not_follow(shape, keys, attention.query.is_cpu) is not None
+    return is_fixed and bool(why_not_follow(handler.method, shape, keys, attention.query.is_cpu))
 
 
 def _is_usual(out: Any, before: Tensor) -> bool:
@@ -132,11 +134,9 @@ def _is_usual(out: Any, before: Tensor) -> bool:
 
 def _written_out(*arguments: Any) -> Tensor:
     changes = list(map(Change, *arguments[5:9]))
-    precision, backend, tolerance, tag = arguments[9:]
-    site = Site(
-        precision, backend, _UNCOUNTED if tag is None else Caller.of(tag), tolerance=tolerance
-    )
-    out = run(site, Attention._make((*arguments[:5], changes)), must_answer=True)
+    *method, tag = arguments[9:]
+    handler = Handler(Method(*method), _UNCOUNTED if tag is None else Caller.of(tag))
+    out = run(handler, Attention._make((*arguments[:5], changes)), must_answer=True)
     assert out is not None
     return out.contiguous()
 

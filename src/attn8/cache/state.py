@@ -7,14 +7,12 @@ import torch
 from attn8.cache.pages import Page, Shelf
 from attn8.cache.store import Contents, Store
 from attn8.cache.widths import Widths
-from attn8.numerics.emulation import hadamard
 from attn8.numerics.page_codes import PAGE, Layout
-
-VERSION = 2
+from attn8.stored.formats import stamped
 
 
 def state_of(store: Store) -> dict[str, Any]:
-    state = {"version": VERSION, "widths": dict(vars(store.widths))}
+    state = stamped("cache", {"widths": dict(vars(store.widths))})
     if store.contents is None:
         return state
     shelves = [
@@ -25,14 +23,12 @@ def state_of(store: Store) -> dict[str, Any]:
 
 
 def store_from(state: dict[str, Any]) -> Store:
-    version = state.get("version", 1)
-    if version == 1:
-        return _from_token_codes(state["_stored"], state["_length"])
-    if version != VERSION:
-        raise ValueError(f"this cache has format {version}; upgrade attn8, which reads {VERSION}")
     widths = Widths(**state["widths"])
     if "pages" not in state:
-        return Store(widths)
+        store = Store(widths)
+        if "floats" in state:
+            store.append(*state["floats"])
+        return store
     (keys, values), (open_keys, open_values) = state["pages"], state["open"]
     count = (state["length"] - open_keys.shape[2]) // PAGE
     shelves = _shelf(keys, open_keys, True, count), _shelf(values, open_values, False, count)
@@ -44,14 +40,3 @@ def _shelf(items: list[list[Any]], like: torch.Tensor, is_key: bool, count: int)
     shared = {id(data): Page(data, bits, layout) for pages in items for data, bits in pages}
     own = tuple(tuple(shared[id(data)] for data, _ in pages) for pages in items)
     return Shelf(layout, like.shape[1], own, count)
-
-
-def _from_token_codes(stored: list[torch.Tensor], length: int) -> Store:
-    """Version 1 held int8 codes with a scale for each token, and its keys were rotated."""
-    store = Store(Widths(8, 8, rounded=length))
-    if stored:
-        key, key_scale, value, value_scale = (x[:, :, :length] for x in stored)
-        with torch.autocast(key.device.type, enabled=False):
-            key = key * key_scale[..., None] @ hadamard(key.shape[3]).T.to(key_scale)
-        store.append(key, value * value_scale[..., None])
-    return store

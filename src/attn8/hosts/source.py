@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from attn8.hosts.patch import has_own_forward
+
 _SDPA_NAMES = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 _PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum"}
 _PLAIN_METHODS = {name for kind in (torch.Tensor, list, dict, str) for name in dir(kind)} - {
@@ -57,7 +59,7 @@ class _Code(NamedTuple):
 def is_torchs_own(module: nn.Module) -> bool:
     home = getattr(type(module).forward, "__module__", None) or ""
     return isinstance(module, torch.jit.ScriptModule) or (
-        home.startswith("torch.nn.") and "forward" not in vars(module)
+        home.startswith("torch.nn.") and not has_own_forward(module)
     )
 
 

@@ -1,10 +1,11 @@
-"""The operations of written-out attention, under all the names that torch has for them."""
+"""The operators that attn8 recognises, under all the names that torch has for them."""
 
 import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 from torch.nn import functional
 
 from attn8.intercept.deferred import NEED_NO_VALUES
@@ -35,6 +36,15 @@ _SPELLINGS = {
     "transpose": "transpose swapaxes",
     "permute": "permute",
 }
+FOLLOWED = frozenset(_SPELLINGS)  # Those of written-out attention.
+_SPELLINGS |= {
+    "linear": "linear addmm",
+    "index": "getitem __getitem__",
+    "neg": "neg __neg__",
+    "join": "cat concat stack",
+    "split": "chunk split unbind",
+    "expand": "expand",
+}
 _IN_PLACE = {
     "add": "add_ iadd __iadd__",
     "sub": "sub_ isub __isub__",
@@ -42,6 +52,7 @@ _IN_PLACE = {
     "div": "div_ itruediv __itruediv__ __idiv__",
     "masked_fill": "masked_fill_",
     "tanh": "tanh_",
+    "index": "setitem __setitem__",
 }
 # In their order. An operation that is not here takes any arguments, and its result tells the rest.
 _PARAMETERS = {
@@ -86,10 +97,17 @@ def meaning(function: Any) -> tuple[str, bool]:
     return FUNCTIONS.get(function, ("", False))
 
 
+def function_of(node: Any) -> Any:
+    """What a node of a graph calls, if anything."""
+    if isinstance(node, Node) and node.op == "call_method":
+        return getattr(Tensor, str(node.target), None)
+    return node.target if isinstance(node, Node) and node.op == "call_function" else None
+
+
 def bind(function: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
     """None unless the function and all of its arguments are known."""
     name, in_place = meaning(function)
-    if not name or not args or "out" in kwargs:
+    if name not in FOLLOWED or not args or "out" in kwargs:
         return None
     if name not in _PARAMETERS:
         return Call(name, in_place, {"input": args[0], "rest": (*args[1:], *kwargs.values())})

@@ -17,7 +17,7 @@ def _count_registration(*_: Any) -> None:
 nn.modules.module.register_module_module_registration_hook(_count_registration)
 
 
-class Outline:
+class Structure:
     """Every forward pass asks, with cold caches, so the usual answer touches few objects."""
 
     def __init__(self, root: nn.Module, attending: list[nn.Module]) -> None:
@@ -26,9 +26,6 @@ class Outline:
         classes = {type(root), *map(type, self._modules)}
         self._classes = [cls for cls in classes if not cls.__module__.startswith("torch.")]
         self._forwards, self._registrations = self._read(), _registrations[0]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # A copy of the model takes its own.
 
     def differs_from(self, root: nn.Module) -> bool:
         if self._registrations != _registrations[0]:

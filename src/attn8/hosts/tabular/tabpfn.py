@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from attn8.dispatch.decide import why_short
-from attn8.intercept.mode import hand_back, module_site, run_at
+from attn8.intercept.handler import Handler
+from attn8.intercept.mode import active_handler, hand_back, run_with
 from attn8.spec.quantized import Quantized
 
 _SHARED = "tabpfn.architectures.shared"
@@ -21,15 +22,16 @@ class _Backend:
     consumes_quantized_kv = True
 
     def is_preferred(self, spec: Any) -> bool:
-        site = module_site()
-        if site is None or site.precision == "exact" or not spec.seq_len_kv:
+        handler = None if torch.compiler.is_compiling() else active_handler()
+        if type(handler) is not Handler or handler.caller.name is None or not spec.seq_len_kv:
             return False
+        precision, backend, _ = handler.method
         query = spec.batch_size, spec.num_heads, spec.seq_len_q, spec.head_dim
-        return why_short(query, spec.seq_len_kv, site.precision, site.backend) is None
+        return precision != "exact" and not why_short(query, spec.seq_len_kv, precision, backend)
 
     def run(self, query: Any, key: Any, value: Any, *, quantized_kv: Any = None) -> Any:
-        site = module_site()
-        assert site is not None
+        handler = active_handler()
+        assert handler is not None
         if quantized_kv is None:
             keys_and_values = key.transpose(1, 2), value.transpose(1, 2)
         else:
@@ -38,7 +40,7 @@ class _Backend:
                 _coded(quantized_kv.value, quantized_kv.value_scale),
             )
         operands = query.transpose(1, 2), *keys_and_values
-        out = run_at(None, site.attend, operands, {"enable_gqa": True})
+        out = run_with(None, handler.attend, operands, {"enable_gqa": True})
         if out is not None:
             return out.transpose(1, 2)
         own = sys.modules[f"{_SHARED}.scaled_dot_product_attention"].scaled_dot_product_attention

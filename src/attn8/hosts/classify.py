@@ -1,0 +1,39 @@
+"""What kind of runner a module needs. Nothing here changes a module."""
+
+from torch import nn
+
+from attn8.hosts.patch import Role
+from attn8.hosts.source import Reading, is_torchs_own, read
+
+LINEAR = "linear"
+MULTI_HEAD = "multi-head attention"
+ENCODER_LAYER = "encoder layer"
+WATCHED = "watched"  # Its own code may compute attention.
+UNWATCHED = "unwatched"  # It computes none, so interception is turned off inside it.
+UNWRAPPED = "unwrapped"  # It needs only a handler, which transformers' lookup of attention finds.
+
+
+def classify(module: nn.Module, is_root: bool, is_under_watch: bool) -> Role | None:
+    """Of any module but an 8-bit linear layer. None for one that needs nothing."""
+    is_torchs, has_children = is_torchs_own(module), any(True for _ in module.children())
+    reading = Reading() if is_torchs else read(module)
+    may_attend = reading.may_call_sdpa or reading.may_write_out
+    if isinstance(module, nn.MultiheadAttention):
+        return Role(MULTI_HEAD, watches=True)
+    if isinstance(module, nn.TransformerEncoderLayer):
+        return Role(ENCODER_LAYER, watches=may_attend)
+    if may_attend:
+        kind = WATCHED
+    elif is_root or isinstance(module, nn.TransformerEncoder):
+        kind = UNWATCHED  # An encoder zeroes its padding only if it sees no mode.
+    elif is_torchs:
+        return None
+    elif is_under_watch and has_children:
+        kind = UNWATCHED  # Every intercepted op costs time, and it has more than a few.
+    elif reading.asks_for_a_function or has_children or list(module.parameters()):
+        kind = UNWRAPPED
+    else:
+        return None  # An activation function's module may be one that every model shares.
+    return Role(
+        kind, reading.may_call_sdpa, reading.asks_for_a_function, reading.writes_attention_out
+    )

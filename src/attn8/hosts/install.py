@@ -1,0 +1,154 @@
+"""Brings the patches of a model in line with a policy, and keeps them so as the model changes."""
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+
+from attn8.dispatch.caller import Caller, Notices
+from attn8.hosts import transformers
+from attn8.hosts.classify import LINEAR, UNWRAPPED, WATCHED, classify
+from attn8.hosts.modules import named_modules, roots, suited_linear_layers, tree
+from attn8.hosts.patch import (
+    Forward,
+    Installation,
+    Patch,
+    Role,
+    Target,
+    has_own_forward,
+    patch_of,
+)
+from attn8.hosts.policy import Policy
+from attn8.hosts.runners import RUNNERS, runner_for
+from attn8.hosts.structure import Structure
+from attn8.hosts.tabular import tabpfn
+from attn8.linear.layers import suited
+from attn8.linear.weights import forget
+from attn8.spec.method import Method
+from attn8.torch_private import is_compiled, is_replica
+
+_FOREIGN_LINEAR = "another library has replaced the forward of its linear layers"
+
+_updating = threading.Lock()
+
+
+def install_policy(model: Any, policy: Policy) -> None:
+    """Raises, and changes nothing, if the policy does not fit the model."""
+    policy = policy.fitted(dict(named_modules(model)), suited_linear_layers(model))
+    install(model, Installation(policy, Notices(type(model).__name__, policy.strict)))
+
+
+def install(model: Any, installation: Installation) -> None:
+    """Replaces any earlier installation."""
+    transformers.refuse_if_too_old(module for _, module in named_modules(model))
+    uninstall(model)
+    connect_hosts()
+    for prefix, root in roots(model).items():
+        _update(root, prefix, installation)
+
+
+def uninstall(model: Any) -> None:
+    for _, module in named_modules(model):
+        _remove_patch(module)
+
+
+def connect_hosts() -> None:
+    """Those that are loaded, and that let attn8 meet a call where they look its function up."""
+    transformers.connect()
+    tabpfn.register()
+
+
+def _remove_patch(module: nn.Module) -> None:
+    if (patch := patch_of(module)) is not None:
+        patch.detach(module)
+        patch.structure = None
+        if patch.role.kind == LINEAR:
+            forget(getattr(module, "weight", None))
+
+
+def _wanted(
+    modules: dict[str, nn.Module], installation: Installation
+) -> Iterator[tuple[str, tuple[Role, Method] | None]]:
+    """What each module is to be, the root first. A part that was applied by itself is left out."""
+    policy, prefix = installation.policy, next(iter(modules))
+    linear_layers = suited(modules, prefix) if policy.linear or policy.linear_layers else set()
+    is_watched: dict[str, bool | None] = {}  # Whether a mode is on inside. None if left out.
+    for name, module in modules.items():
+        is_root, patch = name == prefix, patch_of(module)
+        is_watched[name] = outer = not is_root and is_watched.get(name.rpartition(".")[0], False)
+        if outer is None or (patch is not None and patch.is_root and not is_root):
+            is_watched[name] = None
+            continue
+        if name in linear_layers and (method := policy.for_linear_layer(name)):
+            if (patch is not None and patch.role.kind == LINEAR) or not has_own_forward(module):
+                yield name, (Role(LINEAR), method)
+                continue
+            installation.notices.give(_FOREIGN_LINEAR)
+        role, method = classify(module, is_root, outer), policy.for_attention(name)
+        if role and method and role.kind != UNWRAPPED:
+            is_watched[name] = role.watches
+        yield name, (role, method) if role and method else None
+
+
+def _update(root: nn.Module, prefix: str, installation: Installation) -> None:
+    """Touches only the patches that differ, since other threads may be running the model."""
+    modules = dict(tree(root, prefix))
+    for name, wanted in list(_wanted(modules, installation)):
+        module, patch = modules[name], patch_of(modules[name])
+        if wanted is None:
+            _remove_patch(module)
+            continue
+        (role, method), old = wanted, patch.handler if patch else None
+        is_own = patch is not None and patch.installation is installation
+        caller = old.caller if old and is_own and old.caller.name == name else None
+        handler = installation.make_handler(method, caller or Caller(name, installation.notices))
+        if patch and caller and (patch.is_root or _fits(patch, role, module)):
+            patch.role, patch.handler = role, old if old and old.method == method else handler
+            if patch.is_root:
+                runner_of(patch, module)
+            continue
+        _remove_patch(module)
+        patch = Patch(installation, role, handler, is_root=name == prefix)
+        patch.attach(module, None if role.kind == UNWRAPPED else runner_of(patch, module))
+    if patch := patch_of(modules[prefix]):
+        attending = [x for x in modules.values() if (own := patch_of(x)) and _attends(own.role)]
+        patch.structure = Structure(modules[prefix], attending)
+
+
+def _fits(patch: Patch, role: Role, module: nn.Module) -> bool:
+    is_in_place = role.kind in (UNWRAPPED, LINEAR) or patch.wraps(module)
+    return type(patch) is Patch and patch.role == role and is_in_place
+
+
+def _attends(role: Role) -> bool:
+    return role.watches or role.asks or role.kind == WATCHED
+
+
+def runner_of(patch: Patch, module: nn.Module) -> Forward:
+    runner = runner_for(RUNNERS[patch.role.kind], module)
+    if not patch.is_root:
+        return runner
+    patch.runner = runner
+    return runner_for(run_root, module)
+
+
+def run_root(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+    handler = patch.handler
+    if handler is None or patch.runner is None:
+        return target.forward()(*args, **kwargs)
+    if is_compiling():
+        result = patch.runner(patch, target, *args, **kwargs)
+        handler.caller.expect_attention()
+        return result
+    module = target.module()
+    if patch.structure is None or patch.structure.differs_from(module):
+        with _updating:
+            if patch_of(module) is patch and not is_replica(module):
+                _update(module, handler.caller.name or "", patch.installation)
+    result = patch.runner(patch, target, *args, **kwargs)
+    # Compiled parts may run graphs that another model compiled, and on a GPU they count no calls.
+    if not (handler.caller.notices.met_attention or any(map(is_compiled, module.modules()))):
+        handler.caller.expect_attention()
+    return result

@@ -1,0 +1,55 @@
+"""Finds the modules of a model, a pipeline or an estimator."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from attn8.hosts.tabular.libraries import networks
+from attn8.linear.layers import suited
+from attn8.torch_private import is_compile_shell, without_compile_shells
+
+_DENOISERS = ("unet", "transformer", "controlnet", "denoiser")
+
+
+def named_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that `apply` reaches, named as they are without torch.compile."""
+    for prefix, root in roots(model).items():
+        yield from tree(root, prefix)
+
+
+def tree(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, module in root.named_modules(prefix=prefix):
+        if not is_compile_shell(module):
+            yield without_compile_shells(name), module
+
+
+def suited_linear_layers(model: Any) -> set[str]:
+    trees = ((dict(tree(root, prefix)), prefix) for prefix, root in roots(model).items())
+    return {name for each in trees for name in suited(*each)}
+
+
+def roots(model: Any) -> dict[str, nn.Module]:
+    """A pipeline's denoisers or an estimator's networks by name, or the model itself."""
+    if isinstance(model, nn.Module):
+        return {"": model}
+    if (held := networks(model)) is not None:
+        return held
+    components = getattr(model, "components", None)
+    if not isinstance(components, dict):
+        if isinstance(inner := getattr(model, "model", None), nn.Module):
+            return {"": inner}  # A transformers pipeline.
+        raise TypeError(
+            "expected a torch.nn.Module or a pipeline, or an estimator of TabPFN or TabICL, "
+            f"not {type(model).__name__}"
+        )
+    modules = {name: part for name, part in components.items() if isinstance(part, nn.Module)}
+    found = {
+        name: part for name, part in modules.items() if any(word in name for word in _DENOISERS)
+    }
+    if not found:
+        raise ValueError(
+            f"{type(model).__name__} has no unet or transformer; "
+            f"pass one of its models instead: {', '.join(modules)}"
+        )
+    return found

@@ -1,0 +1,115 @@
+"""For each kind of module, the function that runs in place of its forward.
+
+Each calls the forward itself, and not through a helper, since torch.compile keeps only a few graphs
+for any one function. `runner_for` gives each class a copy for the same reason.
+"""
+
+import functools
+import types
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+
+from attn8.dispatch.caller import this_thread
+from attn8.dispatch.record import note_short
+from attn8.hosts import classify
+from attn8.hosts.patch import Forward, Patch, Target, has_own_forward
+from attn8.hosts.torch_nn import call_encoder_layer, call_multi_head
+from attn8.intercept.gate import why_not_watch
+from attn8.intercept.mode import Interceptor, run_with
+from attn8.linear.layers import is_transposed_by
+from attn8.torch_private import mode_count, unfused_encoder_layer
+
+_WRITTEN_OUT = "{} writes its attention out in a way that attn8 does not follow"
+
+
+def run_unwatched(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+    if patch.handler is None or is_compiling() or not mode_count():
+        return target.forward()(*args, **kwargs)
+    return run_with(None, target.forward(), args, kwargs)
+
+
+def run_watched(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+    handler, role, forward = patch.handler, patch.role, target.forward()
+    if handler is None:
+        return forward(*args, **kwargs)
+    if is_compiling():
+        with (mode := Interceptor(handler)):
+            result = forward(*args, **kwargs)
+        has_attended = mode.follower is not None and mode.follower.has_attended
+        if role.writes_out and not (has_attended or role.watches or role.asks):
+            handler.miss(_WRITTEN_OUT.format(target.class_name))
+        return result
+    short = None if role.watches else why_not_watch(handler.method, (*args, *kwargs.values()))
+    calls = this_thread.calls
+    result = run_with(None if short else handler, forward, args, kwargs)
+    if short:
+        handler.caller.notices.met_attention = True
+    if role.writes_out and this_thread.calls == calls:
+        if short:
+            note_short(short, ((), (), ()), handler.caller, handler.method.tolerance)
+        else:
+            handler.miss(_WRITTEN_OUT.format(target.class_name))
+    return result
+
+
+def run_multi_head(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+    handler, forward = patch.handler, target.forward()
+    if handler is None:
+        return forward(*args, **kwargs)
+    if not is_compiling():
+        return call_multi_head(target.module(), handler, forward, args, kwargs)
+    # Under tracing a mode does not turn torch's fused attention off, but a query of its own does.
+    if args:
+        args = (args[0].view_as(args[0]), *args[1:])
+    elif "query" in kwargs:
+        kwargs = {**kwargs, "query": kwargs["query"].view_as(kwargs["query"])}
+    with Interceptor(handler):
+        return forward(*args, **kwargs)
+
+
+def run_encoder_layer(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+    handler, layer, forward = patch.handler, target.module(), target.forward()
+    if handler is None:
+        return forward(*args, **kwargs)
+
+    def watched(*given: Any, **options: Any) -> Any:
+        return run_with(handler, forward, given, options)
+
+    def unfused(*given: Any, **options: Any) -> Any:
+        if has_own_forward(layer):
+            return watched(*given, **options)
+        return run_with(None, unfused_encoder_layer, (layer, *given), options)
+
+    return call_encoder_layer(layer, handler, (forward, unfused, watched), args, kwargs)
+
+
+def run_linear(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+    handler, module = patch.handler, target.module()
+    transposed = is_transposed_by(type(module).forward)  # One that is patched in runs itself.
+    if handler is not None and transposed is not None and len(args) + len(kwargs) == 1:
+        call = (*args, *kwargs.values(), module.weight, module.bias, transposed)
+        if (out := run_with(None, handler.multiply, call, {})) is not None:
+            return out
+    return target.forward()(*args, **kwargs)
+
+
+RUNNERS: dict[str, Forward] = {
+    classify.UNWATCHED: run_unwatched,
+    classify.WATCHED: run_watched,
+    classify.MULTI_HEAD: run_multi_head,
+    classify.ENCODER_LAYER: run_encoder_layer,
+    classify.LINEAR: run_linear,
+}
+
+
+def runner_for(runner: Forward, module: nn.Module) -> Forward:
+    return _copy(runner, type(module).__name__)
+
+
+@functools.cache
+def _copy(runner: Any, class_name: str) -> Forward:
+    name = f"{runner.__name__}_of_{class_name}"
+    code = runner.__code__.replace(co_name=name, co_qualname=name)
+    return types.FunctionType(code, runner.__globals__)

@@ -1,0 +1,1 @@
+"""TabPFN and TabICL."""
