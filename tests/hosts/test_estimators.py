@@ -92,7 +92,7 @@ def test_check_may_fit_again_and_leaves_the_estimator_plain(build):
 
 
 @pytest.mark.parametrize("library", ["tabicl"])
-def test_a_network_that_is_restored_from_stored_weights_is_covered(build, tmp_path):
+def test_a_network_that_is_restored_from_stored_weights_is_patched(build, tmp_path):
     estimator = attn8.apply(build(), **FORCED).fit(*TRAIN)
     estimator.save(tmp_path / "stored", save_model_weights=True)
     want = build().fit(*TRAIN).predict_proba(TEST)
