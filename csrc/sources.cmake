@@ -58,7 +58,8 @@ endfunction()
 # With MODELLED, the x86 sets get no flags, because their instructions are software.
 function(attn8_add_sources target)
   foreach(name core/direct core/flash core/head core/linear core/pages core/problem
-      core/schedule core/statistics core/threads core/visibility tolerance/arranged
+      core/schedule core/statistics core/threads core/visibility core/weights
+      tolerance/arranged
       tolerance/forecast tolerance/groups tolerance/prefixes tolerance/sample tolerance/selection
       tolerance/sorting tolerance/tolerance isa/registry isa/scalar)
     target_sources(${target} PRIVATE ${attn8_root}/${name}.cpp)
@@ -88,6 +89,8 @@ function(attn8_add_sources target)
     list(APPEND options -Wno-uninitialized -Wno-maybe-uninitialized)
     # Scheduling before register allocation, which Arm has by default, spills accumulators.
     list(APPEND options -fno-schedule-insns)
+    # So does reordering the additions of an unrolled loop.
+    list(APPEND options -fno-tree-reassoc -fno-tree-ter)
   elseif(MSVC)
     # Its -Wall stands for every warning there is.
     list(REMOVE_ITEM options -Wall -Wextra)

@@ -13,5 +13,5 @@ build aarch64 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 
 # Reading 8-bit inputs and packed sequences is the same code on every instruction set.
 OMP_NUM_THREADS=1 ATTN8_TEST_FOREIGN=build "$bin/pytest" -q -n auto tests/native \
-  tests/conformance/test_{accuracy,values,visibility,shapes,pages,tolerance}.py tests/linear/test_kernel.py \
+  tests/conformance/test_{accuracy,values,visibility,shapes,pages,tolerance}.py tests/weights/test_kernel.py \
   -k 'not very_long and not any_combination'

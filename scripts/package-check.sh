@@ -49,5 +49,5 @@ export ATTN8_REQUIRE_KERNELS=1
 try git "$built" "git+file://$work/repository"
 CXX=${CLANG:-$(command -v clang++-19 || echo clang++)} CXXFLAGS=-stdlib=libc++ wheel clang
 try wheel-by-clang "$built" "$work"/clang/*.whl
-OMP_NUM_THREADS=1 python_of wheel-by-clang -m pytest -q tests/conformance tests/linear/test_kernel.py \
+OMP_NUM_THREADS=1 python_of wheel-by-clang -m pytest -q tests/conformance tests/weights/test_kernel.py \
   -k 'not reference and not torch- and not scalar and not past_32_bits and not very_long and not composable'

@@ -132,22 +132,33 @@ def run_on(isa, monkeypatch):
         monkeypatch.setattr(_native, name, stand_in)
 
 
-class Linear:
-    """Stands in for the extension's class."""
+def run_linear(command, isa, tensors, result, more=b""):
+    """Fills the result, which is among the tensors, and returns what follows it."""
+    tensors = [x and torch.from_dlpack(x) for x in tensors]
+    tables = (x if x is None else x.reshape(1, 1, -1, x.shape[-1]) for x in tensors)
+    request = b"".join(map(encoded, tables)) + more
+    reply, out = (
+        subprocess.check_output([*runner(isa), command, isa], input=request),
+        tensors[result],
+    )
+    out.copy_(torch.frombuffer(bytearray(reply[: out.nbytes]), dtype=out.dtype).view(out.shape))
+    return reply[out.nbytes :]
 
-    def __init__(self, isa, weights):
-        self.isa, self.weights = isa, torch.from_dlpack(weights)
 
-    def watch(self, weights):
-        pass
-
-    def run(self, x, bias, out, noise_limit, threads):
-        x, bias, out = (y and torch.from_dlpack(y) for y in (x, bias, out))
-        tables = (x, self.weights, bias, out)
-        request = b"".join(
-            encoded(y if y is None else y.reshape(1, 1, -1, y.shape[-1])) for y in tables
+def use_for_weights(isa, monkeypatch):
+    def linear(_, x, codes, floats, bias, out, noise_limit, threads):
+        rest = run_linear(
+            "linear", isa, (codes, x, floats, bias, out), 4, struct.pack("f", noise_limit)
         )
-        command = [*runner(self.isa), "linear", self.isa]
-        reply = subprocess.check_output(command, input=request + struct.pack("f", noise_limit))
-        out.copy_(torch.frombuffer(bytearray(reply[: out.nbytes]), dtype=out.dtype).view(out.shape))
-        return [token for (token,) in struct.iter_unpack("q", reply[out.nbytes :])]
+        return struct.unpack("q", rest)[0]
+
+    def encode(_, weights, codes, threads):
+        run_linear("encode", isa, (codes, weights), 0)
+
+    def decode(_, codes, rows, out, threads):
+        assert rows is None
+        run_linear("decode", isa, (codes, out), 1)
+
+    monkeypatch.setattr(_native, "linear", linear)
+    monkeypatch.setattr(_native, "encode_weights", encode)
+    monkeypatch.setattr(_native, "decode_weights", decode)

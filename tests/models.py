@@ -106,3 +106,22 @@ def tiny_causal_lm(kind, **options):
         pad_token_id=0, bos_token_id=1, eos_token_id=2, **options,
     )  # fmt: skip
     return AutoModelForCausalLM.from_config(config).eval()
+
+
+class TiedModel(nn.Module):
+    def __init__(self):
+        from transformers import Conv1D
+
+        super().__init__()
+        self.embed, self.up = nn.Embedding(200, 128), nn.Linear(128, 256)
+        self.down, self.out = Conv1D(128, 256), nn.Linear(128, 200, bias=False)
+        self.out.weight = self.embed.weight
+
+    def forward(self, ids):
+        return self.out(self.down(self.up(self.embed(ids))))
+
+
+@torch.no_grad()
+def answer(model, ids, queue):
+    """For a worker process."""
+    queue.put((model(ids).tolist(), model.up.weight.is_shared(), attn8.stats(model).linear))

@@ -122,7 +122,7 @@ def test_a_write_clears_the_mark_without_a_copy(mapped):
     x = torch.frombuffer(bytearray(16), dtype=torch.float32) if mapped else torch.zeros(4)
     alias = x.view(2, 2)
     assert private.mark_unwritten(x) != mapped
-    assert not mapped or private.move_to_own_memory(x.untyped_storage()) is not None
+    assert not mapped or private.swap_memory(x.untyped_storage(), x.clone().untyped_storage())
     address = x.data_ptr()
     assert private.mark_unwritten(x)
     assert (x + 1).sum() == 4
@@ -185,6 +185,30 @@ def test_hooks_and_replicas():
     replica = getattr(layer, private.REPLICATE)()
     assert private.has_forward_hooks(replica)
     assert (private.is_replica(replica), private.is_replica(layer)) == (True, False)
+
+
+def test_users_of_a_storage():
+    x = torch.zeros(3)
+    assert private.users_of(x) == (1, 1)
+    view = x[1:]
+    assert (private.users_of(x), private.is_alias(view, x), private.is_alias(X, x)) == (
+        (2, 2),
+        1,
+        0,
+    )
+
+
+def test_state_hooks():
+    layer, seen = nn.Linear(1, 1), []
+    private.add_state_hooks(layer, hook := lambda *x: seen.append(x[2]))
+    layer.load_state_dict(layer.state_dict())
+    private.remove_state_hooks(layer, type(hook))
+    layer.load_state_dict(layer.state_dict())
+    assert seen == ["", ""]
+
+
+def test_operator_name():
+    assert private.operator_name(torch.ops.aten.add_.Tensor) == "add_"
 
 
 def test_argument_names():

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/tiles.h"
+#include "core/weights.h"
 #include "tolerance/kernel.h"
 
 namespace attn8 {
@@ -37,7 +38,6 @@ struct ValueKernel {
 
 struct Kernel {
   int strip;
-  int slice;           // The most channels that one 8-bit accumulation covers.
   int first_key_step;  // kGroup, or kTile for products that take a tile only from its start.
   ScoreKernel scores[kScoreFormats];
   ValueKernel values[kValueFormats];
@@ -61,8 +61,7 @@ struct Kernel {
   // Returns the sum over the rows of the variance that a page's codes put on a score.
   float (*attend_direct)(const DirectTile&, DirectRow* rows, int count, float* work);
 
-  void (*multiply_linear)(const LinearBlock&);
-
+  LinearKernel linear;
   SparseKernel sparse;
 };
 

@@ -2,220 +2,242 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <utility>
+#include <vector>
 
+#include "core/buffer.h"
 #include "core/float_mode.h"
-#include "core/statistics.h"
 
 namespace attn8 {
 namespace {
-
-// A token's outputs are squared and summed by chunks, so that the threads' shares change no bit.
-constexpr int kChunk = 128;
-static_assert(kChunk % kMaxStrip == 0);
-
-constexpr int64_t kRowsForBalance = 256;
-// No column of W counts as quieter than this share of the mean.
-constexpr double kQuietestColumn = 1.0 / 16;
 
 // Tiles that do not divide among the threads are cut into this many parts for each.
 constexpr int kPartsPerThread = 4;
 // Under this many products, a second thread costs more than it saves.
 constexpr int64_t kFewestProductsToShare = 1 << 15;
+constexpr int kWidenedAtOnce = 32;
+constexpr int kExactLogits = 64;
+// The packer writes whole vectors, and a matrix unit reads whole tiles.
+constexpr int kSpareItems = 32;
+constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 
-float* work_of_this_thread() {
-  thread_local Buffer<float> work;
-  work.resize(work_floats(kMaxWidth));
-  return work.data();
+// What a thread keeps of the tile that it is multiplying.
+struct PackedTile {
+  void pack(const Kernel&, const Linear&, const Matrix& in, int count);
+
+  TokenTile tokens;
+  float offsets[kTile], signal_gains[kTile];
+  // What its signal must reach. Zero where none is needed; infinite where none will do.
+  float least_signal[kTile];
+  Buffer<int32_t> memory;
+  Buffer<float> row;
+};
+
+void PackedTile::pack(const Kernel& kernel, const Linear& layer, const Matrix& in, int count) {
+  const CodedMatrix& codes = layer.codes;
+  const int planes = 1 + layer.is_head;
+  const int64_t items = int64_t{codes.slices} * planes * count + kSpareItems;
+  memory.resize(items * (kSliceWords + 3));
+  int32_t* const rest = memory.data() + items * kSliceWords;
+  const auto floats = [&](int part) { return reinterpret_cast<float*>(rest + part * items); };
+  tokens = {in, count, planes, {memory.data(), floats(0), rest + items, floats(2)}};
+  kernel.linear.pack(codes, tokens);
+
+  float noise[kTile] = {};
+  for (int slice = 0; slice < codes.slices; ++slice) {
+    const float* const steps = floats(0) + int64_t{slice} * planes * count;
+    const float* const norms = floats(2) + int64_t{slice} * planes * count;
+    const float of_steps = codes.noise_of_steps[slice], of_norms = codes.noise_of_norms[slice];
+    for (int i = 0; i < count; ++i)
+      noise[i] += steps[i] * steps[i] * of_steps + norms[i] * of_norms;
+  }
+  for (int i = 0; i < count; ++i) {
+    const bool is_judged = noise[i] > 0 && noise[i] < kNoLimit && layer.noise_limit < kNoLimit;
+    signal_gains[i] = is_judged ? layer.noise_limit * std::sqrt(kSignalAtTheLimit / noise[i]) : 0;
+    least_signal[i] = is_judged ? float{kSignalAtTheLimit} * *codes.live_outputs : 0;
+    if (!(noise[i] < kNoLimit)) least_signal[i] = kNoLimit;
+    offsets[i] = 0;
+    if (codes.centre) {
+      const int padded = round_up(codes.inputs, kRowAlign);
+      row.resize(padded);
+      kernel.sample_row({.stored = in, .width = codes.inputs}, i, row.data());
+      offsets[i] = kernel.linear.dot(row.data(), codes.centre, padded);
+    }
+  }
 }
 
-// A block's slices lie end to end, and only the last may be shorter.
-int64_t words_of(const Kernel& kernel, int width, int capacity, bool with_starts) {
-  const ScoreKernel& codes = kernel.scores[kScores8];
-  const int words = round_up(ceil_div(width, codes.terms_per_word), codes.word_multiple);
-  return capacity * (1 + with_starts + words);
+// Writes the outputs, and for each token whether 8 bits have left it unresolved.
+void multiply(const Kernel& kernel, std::span<const LinearCall> calls, int64_t tokens,
+              Threads threads, std::vector<char>& unresolved) {
+  const int64_t tiles = ceil_div(tokens, kTile), members = threads.members();
+  // A thread packs the tile that it multiplies, so the codes never leave its cache. The last tiles
+  // are shared, and packed by each thread that takes a part.
+  const int64_t all = tiles * calls.size();
+  const int64_t whole = members == 1 ? all : tiles <= members ? 0 : all - members;
+  const int64_t shared = all - whole;
+  const int64_t parts = members * (shared > 1 && tiles == 1 ? 1 : kPartsPerThread);
+  struct alignas(64) Part {
+    int64_t signals[kTile];
+    float least_signal[kTile];
+  };
+  thread_local Buffer<Part> own_parts;
+  own_parts.resize(shared * parts);
+  Part* const results = own_parts.data();
+  std::vector<int64_t> packed(members, -1);
+  const auto judge = [&](int64_t index, const Part* first, int64_t count) {
+    const int64_t start = index % tiles * kTile;
+    for (int i = 0; i < std::min<int64_t>(kTile, tokens - start); ++i) {
+      int64_t signal = 0;
+      for (const Part& part : std::span(first, count)) signal += part.signals[i];
+      unresolved[index / tiles * tokens + start + i] = !(signal >= first->least_signal[i]);
+    }
+  };
+
+  run_jobs(threads, whole + shared * parts, [&](int64_t job, int member) {
+    const int64_t shares = job < whole ? 1 : parts;
+    const int64_t index = job < whole ? job : whole + (job - whole) / parts;
+    const int64_t part = job < whole ? 0 : (job - whole) % parts, start = index % tiles * kTile;
+    const LinearCall& call = calls[index / tiles];
+    const Linear& layer = *call.layer;
+    const int count = std::min<int64_t>(kTile, tokens - start);
+    thread_local PackedTile tile;
+    if (std::exchange(packed[member], index) != index) {
+      tile.pack(kernel, layer, call.in.from(start), count);
+    }
+    Part own, &result = job < whole ? own : results[job - whole];
+    std::fill_n(result.signals, count, 0);
+    std::copy_n(tile.least_signal, count, result.least_signal);
+    const int64_t outputs = layer.codes.outputs, strips = ceil_div(outputs, kMaxStrip);
+    const FloatMode mode(Subnormals::kFlush);
+    kernel.claim_registers();
+    kernel.linear.multiply({&layer.codes, &tile.tokens, strips * part / shares * kMaxStrip,
+                            std::min(outputs, strips * (part + 1) / shares * kMaxStrip), layer.bias,
+                            tile.offsets, tile.signal_gains, result.signals, call.out.from(start)});
+    kernel.release_registers();
+    if (job < whole) judge(index, &own, 1);
+  });
+  for (int64_t i = 0; i < shared; ++i) judge(whole + i, results + i * parts, parts);
 }
 
-int64_t block_words(const Kernel& kernel, int width, int capacity, bool with_starts) {
-  const int rest = width % kernel.slice;
-  return width / kernel.slice * words_of(kernel, kernel.slice, capacity, with_starts) +
-         (rest ? words_of(kernel, rest, capacity, with_starts) : 0);
+// Padded rows of floats.
+Matrix rows_in(std::vector<float>& memory, int64_t count, int width) {
+  const int64_t stride = round_up(width, kRowAlign);
+  memory.resize(count * stride);
+  return {reinterpret_cast<char*>(memory.data()), Dtype::kFloat32, 4 * stride, 4};
 }
 
-SlicedBlock block_at(int32_t* start, const Kernel& kernel, int capacity, bool with_starts) {
-  return {{reinterpret_cast<float*>(start), start + capacity, start + (1 + with_starts) * capacity},
-          words_of(kernel, kernel.slice, capacity, with_starts)};
+// Of the tokens in `rows`, whose outputs go to the rows of the call that `chosen` names.
+void multiply_floats(const Kernel& kernel, const LinearCall& call, const Matrix& rows,
+                     std::span<const int64_t> chosen, int64_t first, int outputs) {
+  const Linear& layer = *call.layer;
+  alignas(64) float sums[kWidenedAtOnce * kFloatChunk], bias[kFloatChunk] = {};
+  kernel.linear.multiply_floats(rows.floats(0), chosen.size(), layer.floats.from(first),
+                                layer.codes.inputs, outputs, sums);
+  if (layer.bias)
+    kernel.sample_row({.stored = layer.bias.from(0, first), .width = outputs}, 0, bias);
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    float* const row = sums + i * kFloatChunk;
+    for (int j = 0; j < outputs; ++j) row[j] += bias[j];
+    kernel.linear.write_row(row, outputs, call.out.from(chosen[i], first));
+  }
+}
+
+// The tokens are brought to unit size first, since their squares may be out of range.
+void multiply_in_two_planes(const Kernel& kernel, const LinearCall& call, const Matrix& rows,
+                            std::span<const int64_t> chosen, const float* largest,
+                            Threads threads) {
+  const CodedMatrix& codes = call.layer->codes;
+  int exponents[kWidenedAtOnce];
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    exponents[i] = std::isfinite(largest[i]) && largest[i] > 0 ? std::ilogb(largest[i]) : 0;
+    for (float& x : std::span(rows.floats(i), codes.inputs)) x = std::scalbn(x, -exponents[i]);
+  }
+  const int outputs = codes.outputs;
+  std::vector<float> memory, bias(round_up(outputs, kRowAlign));
+  const Linear finer{codes, {}, {}, kNoLimit, true};
+  const LinearCall again{&finer, rows, rows_in(memory, chosen.size(), outputs)};
+  std::vector<char> ignored(chosen.size());
+  multiply(kernel, {&again, 1}, chosen.size(), threads, ignored);
+  if (call.layer->bias) kernel.sample_row({call.layer->bias, outputs}, 0, bias.data());
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    float* const row = again.out.floats(i);
+    const float unit = std::scalbn(1.0f, exponents[i]);
+    for (int j = 0; j < outputs; ++j) row[j] = row[j] * unit + bias[j];
+    kernel.linear.write_row(row, outputs, call.out.from(chosen[i]));
+  }
+}
+
+void widen(const Kernel& kernel, const LinearCall& call, std::span<const int64_t> chosen,
+           Threads threads) {
+  const CodedMatrix& codes = call.layer->codes;
+  std::vector<float> memory;
+  const Matrix rows = rows_in(memory, chosen.size(), codes.inputs);
+  float largest[kWidenedAtOnce];
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    largest[i] = kernel.sample_row({call.in, codes.inputs}, chosen[i], rows.floats(i));
+  }
+  if (!call.layer->floats) {
+    return multiply_in_two_planes(kernel, call, rows, chosen, largest, threads);
+  }
+  run_jobs(threads, ceil_div(codes.outputs, kFloatChunk), [&](int64_t chunk, int) {
+    const int64_t first = chunk * kFloatChunk;
+    multiply_floats(kernel, call, rows, chosen, first,
+                    std::min<int64_t>(kFloatChunk, codes.outputs - first));
+  });
+}
+
+// A choice among the highest outputs would turn a small error into another answer.
+void refine_highest(const Kernel& kernel, const LinearCall& call, int64_t token) {
+  const CodedMatrix& codes = call.layer->codes;
+  thread_local std::vector<float> inputs, outputs;
+  const Matrix row = rows_in(inputs, 1, codes.inputs);
+  float* const logits = rows_in(outputs, 1, codes.outputs).floats(0);
+  kernel.sample_row({call.in, codes.inputs}, token, row.floats(0));
+  kernel.sample_row({call.out, static_cast<int>(codes.outputs)}, token, logits);
+
+  std::vector<std::pair<float, int64_t>> heap(kExactLogits, {-kNoLimit, -1});
+  float lowest = -kNoLimit;
+  for (int64_t j = 0; j < codes.outputs; ++j) {
+    if (!(logits[j] > lowest)) continue;
+    std::pop_heap(heap.begin(), heap.end(), std::greater());
+    heap.back() = {logits[j], j};
+    std::push_heap(heap.begin(), heap.end(), std::greater());
+    lowest = heap.front().first;
+  }
+  for (const auto& [_, output] : heap) {
+    if (output >= 0) multiply_floats(kernel, call, row, {&token, 1}, output, 1);
+  }
 }
 
 }  // namespace
 
-struct Linear::Pass {
-  const Matrix &in, &out;
-  const int64_t tokens, chunks;
-  std::vector<float> bias;
-  std::vector<float> noise;   // [token], squared.
-  std::vector<float> signal;  // [token][chunk], squared.
+void run_linear(const Kernel& kernel, std::span<LinearCall> calls, int64_t tokens,
+                Threads threads) {
+  int64_t weights = 0;
+  for (const LinearCall& call : calls)
+    weights += call.layer->codes.outputs * call.layer->codes.inputs;
+  if (tokens * weights < kFewestProductsToShare) threads.count = 1;
+  std::vector<char> unresolved(calls.size() * tokens);
+  multiply(kernel, calls, tokens, threads, unresolved);
 
-  int count(int64_t tile) const { return std::min<int64_t>(kTile, tokens - tile * kTile); }
-};
-
-Linear::Linear(const Kernel& kernel, const Matrix& weights, int64_t outputs, int inputs,
-               Threads threads)
-    : kernel_(kernel),
-      outputs_(outputs),
-      strips_(ceil_div(outputs, kernel.strip)),
-      inputs_(inputs),
-      slices_(ceil_div(inputs, kernel.slice)),
-      strip_words_(block_words(kernel, inputs, kernel.strip, false)),
-      squared_steps_(slices_),
-      squared_norms_(slices_) {
-  weights_.resize(strips_ * strip_words_);
-  balance(weights);
-  std::vector<float> steps(strips_ * slices_), norms(steps.size());
-  run_jobs(threads, strips_, [&](int64_t strip, int) {
-    pack_strip(weights, strip, &steps[strip * slices_], &norms[strip * slices_]);
-  });
-  for (size_t i = 0; i < steps.size(); ++i) {
-    squared_steps_[i % slices_] += steps[i];
-    squared_norms_[i % slices_] += norms[i];
-  }
-}
-
-// A loud input tends to meet quiet weights. The two share that difference, which needs no data.
-void Linear::balance(const Matrix& weights) {
-  const int padded = round_up(inputs_, kRowAlign);
-  std::vector<float> row(padded);
-  std::vector<double> sizes(inputs_);
-  const int64_t sampled = std::min(outputs_, kRowsForBalance);
-  for (int64_t i = 0; i < sampled; ++i) {
-    const Rows rows{.stored = weights, .width = inputs_};
-    if (!std::isfinite(kernel_.sample_row(rows, i * outputs_ / sampled, row.data()))) continue;
-    for (int c = 0; c < inputs_; ++c) sizes[c] += double{row[c]} * row[c];
-  }
-  for (double& size : sizes) size = std::sqrt(size);
-  const double mean = std::accumulate(sizes.begin(), sizes.end(), 1e-300) / inputs_;
-  input_gain_.resize(padded);
-  weight_gain_.resize(padded);
-  for (int c = 0; c < inputs_; ++c) {
-    const double balance = std::sqrt(std::max(sizes[c] / mean, kQuietestColumn));
-    input_gain_[c] = rotation_sign(c) * balance;
-    weight_gain_[c] = rotation_sign(c) / balance;
-  }
-}
-
-Rows Linear::slice_of(const Matrix& matrix, int slice) const {
-  const int first = slice * kernel_.slice;
-  Rows rows{.stored = matrix, .width = std::min(kernel_.slice, inputs_ - first)};
-  rows.stored.data = matrix.at(0, first);
-  return rows;
-}
-
-SlicedBlock Linear::strip_at(int64_t strip) const {
-  return block_at(weights_.data() + strip * strip_words_, kernel_, kernel_.strip, false);
-}
-
-void Linear::pack_strip(const Matrix& weights, int64_t strip, float* squared_steps,
-                        float* squared_norms) {
-  const int64_t first = strip * kernel_.strip;
-  const int count = std::min<int64_t>(kernel_.strip, outputs_ - first);
-  float norms[kMaxStrip];
-  for (int slice = 0; slice < slices_; ++slice) {
-    const Rows rows = slice_of(weights, slice);
-    const Conditioning gains{nullptr, &weight_gain_[slice * kernel_.slice], 0};
-    CodedTokens coded = strip_at(strip)[slice];
-    coded.squared_norms = norms;
-    kernel_.scores[kScores8].pack_queries({&rows, first, first_bits(count), gains, false}, {},
-                                          coded, work_of_this_thread());
-    for (int i = 0; i < count; ++i) {
-      squared_steps[slice] += coded.steps[i] * coded.steps[i];
-      squared_norms[slice] += norms[i];
+  std::vector<int64_t> chosen;
+  for (size_t index = 0; index < calls.size(); ++index) {
+    LinearCall& call = calls[index];
+    chosen.clear();
+    for (int64_t token = 0; token < tokens; ++token) {
+      if (unresolved[index * tokens + token]) chosen.push_back(token);
+    }
+    call.widened = chosen.size();
+    for (size_t i = 0; i < chosen.size(); i += kWidenedAtOnce) {
+      widen(kernel, call, {&chosen[i], std::min<size_t>(kWidenedAtOnce, chosen.size() - i)},
+            threads);
+    }
+    if (call.layer->is_head && call.layer->floats) {
+      run_jobs(threads, tokens, [&](int64_t token, int) { refine_highest(kernel, call, token); });
     }
   }
-}
-
-// Rounding to a step adds a variance of step^2 / 12 to each term of the dot product.
-void Linear::pack_tile(Pass& pass, int64_t tile, const SlicedBlock& block,
-                       bool predicts_noise) const {
-  const int count = pass.count(tile);
-  float* const work = work_of_this_thread();
-  float norms[kTile], noise[kTile] = {};
-  for (int slice = 0; slice < slices_; ++slice) {
-    const Rows rows = slice_of(pass.in, slice);
-    const Conditioning gains{nullptr, &input_gain_[slice * kernel_.slice], 0};
-    CodedTokens coded = block[slice];
-    coded.squared_norms = norms;
-    kernel_.scores[kScores8].pack_keys({&rows, tile * kTile, first_bits(count), gains, false}, {},
-                                       coded, work);
-    const float of_steps = squared_norms_[slice] / 12, of_norms = squared_steps_[slice] / 12;
-    for (int i = 0; i < count; ++i) {
-      noise[i] += coded.steps[i] * coded.steps[i] * of_steps + norms[i] * of_norms;
-    }
-  }
-  if (predicts_noise) std::copy_n(noise, count, &pass.noise[tile * kTile]);
-}
-
-void Linear::multiply(Pass& pass, int64_t tile, const SlicedBlock& block, int64_t chunk) const {
-  const FloatMode mode(Subnormals::kFlush);
-  const int64_t first = chunk * kChunk;
-  float squares[kTile];
-  LinearBlock product{
-      .weights = strip_at(first / kernel_.strip),
-      .strip_words = strip_words_,
-      .tokens = block,
-      .width = inputs_,
-      .count = pass.count(tile),
-      .outputs = static_cast<int>(std::min<int64_t>(kChunk, outputs_ - first)),
-      .bias = &pass.bias[first],
-      .out = pass.out,
-      .squares = squares,
-  };
-  product.out.data = pass.out.at(tile * kTile, first);
-  kernel_.multiply_linear(product);
-  for (int i = 0; i < product.count; ++i) {
-    pass.signal[(tile * kTile + i) * pass.chunks + chunk] = squares[i];
-  }
-}
-
-std::vector<int64_t> Linear::run(const Matrix& in, int64_t tokens, const Matrix& bias,
-                                 const Matrix& out, float noise_limit, Threads threads) const {
-  const int64_t tiles = ceil_div(tokens, kTile), chunks = ceil_div(outputs_, kChunk);
-  Pass pass{in, out, tokens, chunks, {}, {}, {}};
-  pass.bias.resize(chunks * kChunk);
-  pass.noise.resize(tokens);
-  pass.signal.resize(tokens * chunks);
-  if (bias) kernel_.sample_row({.stored = bias, .width = int(outputs_)}, 0, pass.bias.data());
-  if (tokens * outputs_ * inputs_ < kFewestProductsToShare) threads.count = 1;
-
-  // A thread packs the tile that it multiplies, so the codes never leave its cache. The last tiles
-  // are shared, and packed by each thread that takes a part.
-  const int64_t members = threads.members();
-  const int64_t whole = members == 1 ? tiles : std::max<int64_t>(0, tiles - members);
-  const int64_t parts = std::min(chunks, kPartsPerThread * members);
-  std::vector<int64_t> packed(members, -1);
-  run_jobs(threads, whole + (tiles - whole) * parts, [&](int64_t job, int member) {
-    const int64_t shares = job < whole ? 1 : parts;
-    const int64_t tile = job < whole ? job : whole + (job - whole) / parts;
-    const int64_t part = job < whole ? 0 : (job - whole) % parts;
-    thread_local Buffer<int32_t> codes;
-    codes.resize(block_words(kernel_, inputs_, kTile, true));
-    const SlicedBlock block = block_at(codes.data(), kernel_, kTile, true);
-    if (std::exchange(packed[member], tile) != tile) pack_tile(pass, tile, block, part == 0);
-    kernel_.claim_registers();
-    for (int64_t chunk = chunks * part / shares; chunk < chunks * (part + 1) / shares; ++chunk) {
-      multiply(pass, tile, block, chunk);
-    }
-    kernel_.release_registers();
-  });
-
-  std::vector<int64_t> unresolved;
-  for (int64_t token = 0; token < tokens; ++token) {
-    const auto first = pass.signal.begin() + token * chunks;
-    const float signal = std::accumulate(first, first + chunks, 0.0f);
-    const bool resolved = pass.noise[token] < noise_limit * noise_limit * signal;
-    if (!resolved || !std::isfinite(signal)) unresolved.push_back(token);
-  }
-  return unresolved;
 }
 
 }  // namespace attn8

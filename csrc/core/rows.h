@@ -22,6 +22,9 @@ struct Matrix {
   char* at(int64_t row, int64_t column = 0) const {
     return data + row * row_stride + column * column_stride;
   }
+  Matrix from(int64_t row, int64_t column = 0) const {
+    return {at(row, column), dtype, row_stride, column_stride};
+  }
   float* floats(int64_t row) const { return reinterpret_cast<float*>(at(row)); }
   explicit operator bool() const { return data != nullptr; }
 };

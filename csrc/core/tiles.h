@@ -65,31 +65,11 @@ struct Projections {
 
 // A strip of queries or a tile of keys.
 struct CodedTokens {
-  float* steps;                    // [capacity]; NaN marks a token that is not finite.
-  int32_t* starts;                 // [runs][capacity]: cancels the queries' offset. Keys only.
-  int32_t* words;                  // [words per token][capacity]
-  float* squared_norms = nullptr;  // [capacity], if the packer is to report them.
+  float* steps;     // [capacity]; NaN marks a token that is not finite.
+  int32_t* starts;  // [runs][capacity]: cancels the queries' offset. Keys only.
+  int32_t* words;   // [words per token][capacity]
 
   CodedTokens moved(int64_t by) const { return {steps + by, starts + by, words + by}; }
-};
-
-// A strip or tile of rows of any width, coded in slices.
-struct SlicedBlock {
-  CodedTokens first;
-  int64_t slice_words;
-
-  CodedTokens operator[](int slice) const { return first.moved(slice * slice_words); }
-};
-
-// A tile of tokens and some consecutive outputs of a linear layer.
-struct LinearBlock {
-  SlicedBlock weights;  // The first strip.
-  int64_t strip_words;
-  SlicedBlock tokens;
-  int width, count, outputs;
-  const float* bias;  // Padded to whole strips.
-  Matrix out;
-  float* squares;  // Receives each token's sum of squared outputs, before the bias.
 };
 
 // What predicts the noise that a block's codes put on the scores.

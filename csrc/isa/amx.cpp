@@ -66,6 +66,32 @@ struct AmxInt8 : VnniInt8 {
       }
     }
   }
+
+  // With fewer tokens, the vector instructions are done before a tile is.
+  static constexpr int kFewestLinearRows = 4;
+
+  // Adds one slice of a linear layer to the sums. The weights stay in tiles 6 and 7.
+  [[gnu::always_inline]] static void add_slice(const int32_t* left, const int32_t* right,
+                                               const CodedItems& items, int64_t item, int rows,
+                                               float* sums) {
+    alignas(64) int32_t products[kTile * kStrip];
+    load_tile<6>(left + kBand, 4 * kBand);
+    load_tile<7>(right + kBand, 4 * kBand);
+    for (int first = 0; first < rows; first += kSide) {
+      zero_tile<0>(), zero_tile<1>();
+      load_tile<4>(items.words + (item + first) * kSliceWords, 4 * kSliceWords);
+      multiply_tiles<0, 4, 6>();
+      multiply_tiles<1, 4, 7>();
+      store_tile<0>(products + first * kStrip, 4 * kStrip);
+      store_tile<1>(products + first * kStrip + kLanes, 4 * kStrip);
+    }
+    const Floats steps[] = {as_floats(load(left)), as_floats(load(right))};
+    for (int at = 0; at < rows * kStrip; at += kLanes) {
+      const int64_t own = item + at / kStrip;
+      const Floats product = to_floats(load(products + at) + items.starts[own]);
+      store(sums + at, load(sums + at) + product * (steps[at / kLanes % 2] * items.steps[own]));
+    }
+  }
 };
 
 }  // namespace

@@ -33,7 +33,6 @@ template <class Narrow, class Wide>
 constexpr Kernel assemble() {
   return {
       .strip = kStrip,
-      .slice = Narrow::kRunTerms,
       .first_key_step = Narrow::kMatrixUnit ? kTile : kGroup,
       .scores = {score_kernel<Narrow>(), score_kernel<Wide>(), score_kernel<Float32>()},
       .values = {value_kernel<Narrow>(), value_kernel<Wide>(), value_kernel<Fp8<Wide>>()},
@@ -46,7 +45,7 @@ constexpr Kernel assemble() {
       .adjust = adjust,
       .write_output = write_output,
       .attend_direct = attend_direct,
-      .multiply_linear = multiply_linear<Narrow>,
+      .linear = linear_kernel<Narrow>(),
       .sparse = kSparseKernel,
   };
 }

@@ -1,68 +1,207 @@
-// The product of a linear layer: a tile of tokens against a few strips of weights.
+// The products of a linear layer. Outputs lie across the lanes, and a token's words are broadcast.
 #pragma once
 
 #include "kernels/products.h"
-#include "kernels/write.h"
+#include "kernels/slices.h"
 
 namespace attn8 {
 namespace {
 
-// Leaves [token][strip] in `sums`.
+// One slice of the two vectors of outputs in a strip. Each points at its steps.
+struct StripSlice {
+  const int32_t *left, *right;
+};
+
 template <class C>
-[[gnu::noinline]] void multiply_slices(const SlicedBlock& weights, const SlicedBlock& tokens,
-                                       int width, int count, float* sums) {
-  const auto add_slice = [&](int slice, auto earlier) __attribute__((always_inline)) {
-    const CodedTokens across = weights[slice], down = tokens[slice];
-    const Floats weight_steps[] = {load(across.steps), load(across.steps + kLanes)};
-    const int terms = std::min(C::kRunTerms, width - slice * C::kRunTerms);
-    multiply<C>(
-        across.words, down.words, kTile, count, ceil_div(terms, C::kTermsPerWord),
-        [&](int token) { return C::kQueryOffset ? splat(down.starts[token]) : Ints{}; },
-        [&](int token, int v, Floats product) {
-          float* const sum = sums + token * kStrip + v * kLanes;
-          store(sum, product * down.steps[token] * weight_steps[v] + earlier(sum));
-        });
+[[gnu::always_inline]] inline Ints weight_words(const int32_t* steps, int64_t word) {
+  const Ints words = load(steps + (1 + word) * kBand);
+  return C::kQueryOffset ? words : words ^ static_cast<int32_t>(0x80808080);
+}
+
+// Some instructions pick a word out of a vector, which saves broadcasting it.
+template <class C, int kWord>
+[[gnu::always_inline]] inline typename C::Sums dot_word(typename C::Sums sums, Ints weights,
+                                                        const int32_t* words) {
+  if constexpr (requires { C::template dot_lane<0>(sums, weights, weights); }) {
+    return C::template dot_lane<kWord>(sums, weights, load(words));
+  } else {
+    return C::dot(sums, weights, splat(words[kWord]));
+  }
+}
+
+// The rows are a parameter pack because GCC keeps an array that a loop indexes in memory.
+template <class C, int... kRow>
+[[gnu::always_inline]] inline void add_rows(StripSlice weights, const CodedItems& items,
+                                            int64_t item, float* sums,
+                                            std::integer_sequence<int, kRow...>) {
+  using Sums = typename C::Sums;
+  // Otherwise the compiler loads all the weights before the loop over rows, and spills them.
+  asm volatile("" : "+r"(weights.left), "+r"(weights.right));
+  Sums left[] = {Sums(splat(items.starts[item + kRow]))...}, right[] = {left[kRow]...};
+  const int32_t* const words = items.words + item * kSliceWords;
+  const auto step = [&]<int kWord>(int64_t first) __attribute__((always_inline)) {
+    const Ints left_words = weight_words<C>(weights.left, first + kWord);
+    const Ints right_words = weight_words<C>(weights.right, first + kWord);
+    ((left[kRow] = dot_word<C, kWord>(left[kRow], left_words, words + kRow * kSliceWords + first),
+      right[kRow] =
+          dot_word<C, kWord>(right[kRow], right_words, words + kRow * kSliceWords + first)),
+     ...);
   };
-  add_slice(0, [](const float*) { return Floats{}; });
-  for (int slice = 1; slice * C::kRunTerms < width; ++slice) {
-    add_slice(slice, [](const float* sum) { return load(sum); });
+#pragma GCC unroll kStepsPerLoop
+  for (int first = 0; first < kSliceWords; first += 4) {
+    step.template operator()<0>(first), step.template operator()<1>(first);
+    step.template operator()<2>(first), step.template operator()<3>(first);
+  }
+  const Floats left_steps = as_floats(load(weights.left));
+  const Floats right_steps = as_floats(load(weights.right));
+  const auto add = [](float* sum, Floats x, Floats steps) { store(sum, load(sum) + x * steps); };
+  ((add(sums + kRow * kStrip, C::total(left[kRow]), left_steps * items.steps[item + kRow]),
+    add(sums + kRow * kStrip + kLanes, C::total(right[kRow]),
+        right_steps * items.steps[item + kRow])),
+   ...);
+}
+
+// Weights come from memory, and the hardware alone does not fetch them far enough ahead.
+constexpr int kWordsAhead = 3 * kBandSliceWords;
+
+[[gnu::always_inline]] inline void prefetch_slice(const int32_t* slice) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(slice) + 4 * kWordsAhead;
+#pragma GCC unroll 17
+  for (int line = 0; line < 4 * kBandSliceWords; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
+  }
+}
+
+// Adds the products to `sums`, which is [token][strip].
+template <class C>
+[[gnu::noinline]] void multiply_slices(StripSlice weights, int slices, const TokenTile& tile,
+                                       float* __restrict sums) {
+  const CodedItems items = tile.items;
+  const int count = tile.count, planes = tile.planes;
+  int64_t item = 0;
+  for (int slice = 0; slice < slices; ++slice) {
+    prefetch_slice(weights.left);
+    if constexpr (kStrip > kBand) prefetch_slice(weights.right);
+    for (int plane = 0; plane < planes; ++plane, item += count) {
+      if constexpr (C::kMatrixUnit) {
+        if (count >= C::kFewestLinearRows) {
+          C::add_slice(weights.left, weights.right, items, item, count, sums);
+          continue;
+        }
+      }
+      int row = 0;
+      const auto rows_of = [&]<int kRows>() __attribute__((always_inline)) {
+        for (; row + kRows <= count; row += kRows) {
+          add_rows<C>(weights, items, item + row, sums + row * kStrip,
+                      std::make_integer_sequence<int, kRows>{});
+        }
+      };
+      rows_of.template operator()<C::kTileRows>();
+      if constexpr (C::kTileRows > 4) rows_of.template operator()<4>();
+      rows_of.template operator()<2>(), rows_of.template operator()<1>();
+    }
+    weights.left += kBandSliceWords, weights.right += kBandSliceWords;
   }
 }
 
 template <class C, Dtype kDtype>
 void multiply_linear_to(const LinearBlock block) {
   constexpr int kSize = size_of(kDtype);
+  // Integer sums of signals are emptied before they can overflow.
+  constexpr int kOutputsPerSum = 1 << 16;
+  const CodedMatrix& weights = *block.weights;
+  const int count = block.tokens->count;
   alignas(64) float sums[kTile * kStrip];
-  Floats squares[kTile];
-  std::fill_n(squares, block.count, Floats{});
-  for (int first = 0; first < block.outputs; first += kStrip) {
-    for (int i = 0; i < block.count; ++i) __builtin_prefetch(block.out.at(i, first), 1);
-    SlicedBlock weights = block.weights;
-    weights.first = block.weights.first.moved(first / kStrip * block.strip_words);
-    multiply_slices<C>(weights, block.tokens, block.width, block.count, sums);
+  Ints signals[kTile];
+  std::fill_n(signals, count, Ints{});
+  for (int64_t first = block.first; first < block.last; first += kStrip) {
+    const int outputs = std::min<int64_t>(kStrip, block.last - first);
+    const int64_t second = outputs > kLanes ? first + kLanes : first;
+    alignas(64) float bias[kMaxStrip] = {};
+    if (block.bias) decode_row(block.bias.from(0, first), 0, outputs, bias);
+    for (int i = 0; i < count; ++i) {
+      __builtin_prefetch(block.out.at(i, first), 1);
+      store(sums + i * kStrip, load(bias) + block.offsets[i]);
+      store(sums + i * kStrip + kLanes, load(bias + kLanes) + block.offsets[i]);
+    }
+    multiply_slices<C>({weights.band(first / kBand) + first % kBand,
+                        weights.band(second / kBand) + second % kBand},
+                       weights.slices, *block.tokens, sums);
 
-    const int outputs = std::min(kStrip, block.outputs - first);
-    for (int i = 0; i < block.count; ++i) {
+    const Floats inverse_sizes[] = {
+        load(weights.inverse_sizes + first),
+        second > first ? load(weights.inverse_sizes + second) : Floats{}};
+    for (int i = 0; i < count; ++i) {
       char tail[kStrip * kSize];
       char* const to = outputs == kStrip ? block.out.at(i, first) : tail;
-      for (int c = 0; c < kStrip; c += kLanes) {
-        const Floats sum = load(sums + i * kStrip + c);
-        squares[i] += sum * sum;
-        encode<kDtype>(to + c * kSize, sum + load(block.bias + first + c));
+      for (int v = 0; v < kStripVectors; ++v) {
+        const Floats sum = load(sums + i * kStrip + v * kLanes);
+        const Floats root = sum * inverse_sizes[v] * block.signal_gains[i];
+        signals[i] += round_to_ints(min(root * root, splat(float{kMostSignal})));
+        encode<kDtype>(to + v * kLanes * kSize, sum);
       }
       if (outputs < kStrip) std::memcpy(block.out.at(i, first), tail, outputs * kSize);
     }
+    if ((first + kStrip) % kOutputsPerSum == 0 || first + kStrip >= block.last) {
+      for (int i = 0; i < count; signals[i++] = Ints{}) {
+        for (int lane = 0; lane < kLanes; ++lane) block.signals[i] += signals[i][lane];
+      }
+    }
   }
-  for (int i = 0; i < block.count; ++i) block.squares[i] = sum_of_lanes(squares[i]);
 }
 
 template <class C>
 void multiply_linear(const LinearBlock& block) {
-  switch (block.out.dtype) {
-    case Dtype::kBfloat16: return multiply_linear_to<C, Dtype::kBfloat16>(block);
-    case Dtype::kFloat16: return multiply_linear_to<C, Dtype::kFloat16>(block);
-    default: return multiply_linear_to<C, Dtype::kFloat32>(block);
+  with_float_type(block.out.dtype, [&]<Dtype kDtype>() { multiply_linear_to<C, kDtype>(block); });
+}
+
+inline float dot_floats(const float* a, const float* b, int padded_width) {
+  Floats sums[4] = {};
+  int c = 0;
+  for (; c + 4 * kLanes <= padded_width; c += 4 * kLanes) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) sums[i] += load(a + c + i * kLanes) * load(b + c + i * kLanes);
   }
+  for (; c < padded_width; c += kLanes) sums[0] += load(a + c) * load(b + c);
+  return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+inline void multiply_floats(const float* tokens, int count, const Matrix& weights, int inputs,
+                            int outputs, float* out) {
+  constexpr int kDepth = 1024;
+  alignas(64) float row[kDepth];
+  const int64_t stride = round_up(inputs, kRowAlign);
+  std::fill_n(out, count * kFloatChunk, 0.0f);
+  if (outputs > 1 && weights.row_stride < weights.column_stride) {
+    const Matrix columns{weights.data, weights.dtype, weights.column_stride, weights.row_stride};
+    for (int c = 0; c < inputs; ++c) {
+      decode_row(columns, c, outputs, row);
+      for (int i = 0; i < count; ++i) {
+        for (int j = 0; j < outputs; j += kLanes) {
+          float* const sum = out + i * kFloatChunk + j;
+          store(sum, load(sum) + load(row + j) * tokens[i * stride + c]);
+        }
+      }
+    }
+    return;
+  }
+  for (int first = 0; first < inputs; first += kDepth) {
+    const int depth = std::min(kDepth, inputs - first);
+    for (int j = 0; j < outputs; ++j) {
+      decode_row(weights.from(0, first), j, depth, row);
+      for (int i = 0; i < count; ++i) {
+        out[i * kFloatChunk + j] +=
+            dot_floats(tokens + i * stride + first, row, round_up(depth, kRowAlign));
+      }
+    }
+  }
+}
+
+template <class C>
+constexpr LinearKernel linear_kernel() {
+  static_assert(C::kMaxTokenNorm <= StoredCodes::kMaxTokenNorm);
+  return {encode_band, decode_rows, pack_linear_tokens<C>, multiply_linear<C>, multiply_floats,
+          dot_floats,  write_row};
 }
 
 }  // namespace

@@ -118,7 +118,7 @@ inline void round_columns_to_fp8(Floats* columns, int width) {
 }
 
 struct TokenSteps {
-  Floats step, squared_norm;
+  Floats step, squared_norm, largest;
 };
 
 template <class C>
@@ -139,12 +139,12 @@ inline TokenSteps choose_steps(const Floats* columns, int width) {
     accumulator_norm = max(accumulator_norm, norms.largest());
   }
   if constexpr (kTerms == 1) {
-    return {splat(1.0f), squared_norm};
+    return {splat(1.0f), squared_norm, as_floats(largest)};
   } else {
     // The floor keeps tokens too small to square, which no score can feel, within the norm limit.
     Floats step = max(as_floats(largest), splat(1e-15f)) * (1.0f / C::kMaxTokenCode);
     if constexpr (C::kMaxTokenNorm > 0) step = max(step, sqrt(accumulator_norm) / C::kMaxTokenNorm);
-    return {step, squared_norm};
+    return {step, squared_norm, as_floats(largest)};
   }
 }
 
@@ -178,10 +178,9 @@ Grain pack_tokens(const Tokens& tokens, const Projections& projections, const Co
       kSide == Side::kQueries ? kStrip : round_up(std::bit_width(tokens.present), kKeyAlign);
   for (int offset = 0; offset < count; offset += kLanes) {
     grain.uncentred |= condition_tokens(tokens, offset, projections, work, columns);
-    const auto [step, squared_norm] = choose_steps<C>(columns, width);
+    const auto [step, squared_norm, _] = choose_steps<C>(columns, width);
     const Ints finite = squared_norm < kInfinity;
     store(out.steps + offset, finite ? step : splat(kNaN));
-    if (out.squared_norms) store(out.squared_norms + offset, squared_norm);
     largest_step = max(largest_step, finite ? step : Floats{});
     largest_norm = max(largest_norm, finite ? squared_norm : Floats{});
 

@@ -24,6 +24,16 @@ inline void encode(char* to, Floats x) {
   }
 }
 
+// Calls the body with the dtype as its template argument.
+template <class Body>
+[[gnu::always_inline]] inline void with_float_type(Dtype dtype, Body body) {
+  switch (dtype) {
+    case Dtype::kBfloat16: return body.template operator()<Dtype::kBfloat16>();
+    case Dtype::kFloat16: return body.template operator()<Dtype::kFloat16>();
+    default: return body.template operator()<Dtype::kFloat32>();
+  }
+}
+
 template <Dtype kDtype>
 void write_rows(const RunningRows& rows, const OutputRows output, float* work) {
   constexpr int kSize = size_of(kDtype);
@@ -52,11 +62,8 @@ void write_rows(const RunningRows& rows, const OutputRows output, float* work) {
 }
 
 inline void write_output(const RunningRows& rows, const OutputRows& output, float* work) {
-  switch (output.out.dtype) {
-    case Dtype::kBfloat16: return write_rows<Dtype::kBfloat16>(rows, output, work);
-    case Dtype::kFloat16: return write_rows<Dtype::kFloat16>(rows, output, work);
-    default: return write_rows<Dtype::kFloat32>(rows, output, work);
-  }
+  with_float_type(output.out.dtype,
+                  [&]<Dtype kDtype>() { write_rows<kDtype>(rows, output, work); });
 }
 
 }  // namespace

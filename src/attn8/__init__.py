@@ -7,7 +7,7 @@ from attn8.dispatch.attention import attention
 from attn8.dispatch.prepare import Prepared, prepare
 from attn8.dispatch.record import record
 from attn8.dispatch.varlen import attention_varlen
-from attn8.hosts.apply import apply, remove, stats
+from attn8.hosts.apply import apply, convert, remove, stats
 from attn8.hosts.calibrate import calibrate
 from attn8.hosts.enabled import enabled
 from attn8.numerics.quantize import quantize
@@ -30,6 +30,7 @@ __all__ = [
     "calibrate",
     "check",
     "compat",
+    "convert",
     "distributed",
     "enabled",
     "prepare",

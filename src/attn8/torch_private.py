@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 
@@ -148,13 +149,21 @@ def mark_unwritten(x: torch.Tensor) -> bool:
     return True
 
 
-def move_to_own_memory(storage: torch.UntypedStorage) -> Any:
-    """For every tensor on the storage. Returns what holds the old memory, or None if it cannot."""
+def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> bool:
+    """For every tensor on the two storages. False if this torch cannot."""
     if not hasattr(storage, "_swap_data_ptr_"):
-        return None
-    other = storage.clone()
+        return False
     storage._swap_data_ptr_(other)
-    return other
+    return True
+
+
+def users_of(x: torch.Tensor) -> tuple[int, int]:
+    """How many tensors are on its storage, and how many holders it has itself."""
+    return torch._C._storage_Use_Count(x.untyped_storage()._cdata) - 1, x._use_count()  # type: ignore[attr-defined]
+
+
+def is_alias(x: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(x, other))  # type: ignore[attr-defined]
 
 
 def view_base(x: torch.Tensor) -> torch.Tensor | None:
@@ -166,9 +175,13 @@ def is_fake(x: torch.Tensor) -> bool:
 
 
 def tensor_without_data(
-    cls: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    cls: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *view: Any
 ) -> Any:
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    """A view is its strides and offset."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, *view, dtype=dtype, device=device)  # type: ignore[misc]
+
+
+no_function_handling: Any = torch._C._disabled_torch_function_impl
 
 
 def take_over(x: torch.Tensor, result: torch.Tensor) -> None:
@@ -230,6 +243,26 @@ def remove_pre_hook(module: nn.Module, hook: object) -> None:
     """A hook's handle does not survive a copy of the module."""
     for key in [key for key, other in module._forward_pre_hooks.items() if other is hook]:
         del module._forward_pre_hooks[key]
+
+
+def add_state_hooks(module: nn.Module, hook: Callable[..., None]) -> None:
+    """It gets the module, the state dict and its prefix, after saving and before loading."""
+    module._register_state_dict_hook(hook)
+    module._register_load_state_dict_pre_hook(hook, with_module=True)
+
+
+def remove_state_hooks(module: nn.Module, kind: type) -> None:
+    for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
+        for key in [key for key, x in hooks.items() if type(getattr(x, "hook", x)) is kind]:
+            del hooks[key]
+
+
+# Makes a subclass's result the view of its argument that the operator promises.
+with_aliasing_of: Callable[..., Any] = return_and_correct_aliasing
+
+
+def operator_name(operator: Any) -> str:
+    return operator._opname  # type: ignore[no-any-return]
 
 
 def argument_names(operator: Any) -> list[str]:

@@ -8,7 +8,7 @@ import attn8
 from attn8.backends.protocol import LOST_THE_RACE, TOO_SMALL
 from attn8.backends.triton import backend, compiled, linear, race, verdict
 from attn8.backends.triton.tiles import Target, target_of
-from attn8.linear import on_gpu
+from attn8.weights import on_gpu
 from engines import TRITON_DEVICE, moved
 
 DEVICE = moved(torch.ones(1), TRITON_DEVICE).device

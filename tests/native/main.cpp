@@ -5,7 +5,8 @@
 //   runner attend NAME    reads a problem from stdin, and writes its output and LSE to stdout
 //   runner pages NAME     the same on a cache's pages; the noise follows
 //   runner within NAME    the same within a tolerance; each head's outcome follows
-//   runner linear NAME    the same for a linear layer; the tokens to widen follow the output
+//   runner linear NAME    the same for a linear layer; the number of widened tokens follows
+//   runner encode NAME    the same for coding weights; and decode, for decoding them
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -124,13 +125,26 @@ void attend_from_stdin(const std::string& command, const std::string& name) {
   std::fwrite(figures.data(), sizeof(double), figures.size(), stdout);
 }
 
-void linear_from_stdin(const std::string& name) {
-  const Array x = read_input(), weights = read_input(), bias = read_input(), out = read_array();
-  const Linear layer(find_kernel(name), weights.matrix(0, 0), weights.shape[2], x.shape[3], {});
-  const std::vector<int64_t> widened =
-      layer.run(x.matrix(0, 0), x.shape[2], bias.matrix(0, 0), out.matrix(0, 0), read<float>(), {});
-  std::fwrite(out.data, 1, bytes_of(out), stdout);
-  std::fwrite(widened.data(), sizeof(int64_t), widened.size(), stdout);
+void linear_from_stdin(const std::string& command, const std::string& name) {
+  const Kernel& kernel = find_kernel(name);
+  const Array codes = read_array(), x = read_array();
+  const CodedMatrix coded(codes.data, bytes_of(codes));
+  const auto write = [](const Array& out) { std::fwrite(out.data, 1, bytes_of(out), stdout); };
+  if (command == "encode") {
+    encode_matrix(kernel, x.matrix(0, 0), coded, {});
+    return write(codes);
+  }
+  if (command == "decode") {
+    decode_matrix(kernel, coded, nullptr, coded.outputs, x.matrix(0, 0), {});
+    return write(x);
+  }
+  const Array floats = read_array(), bias = read_array(), out = read_array();
+  const Linear layer{coded, floats.matrix(0, 0), bias.matrix(0, 0), read<float>(),
+                     coded.centre != nullptr};
+  LinearCall call{&layer, x.matrix(0, 0), out.matrix(0, 0)};
+  run_linear(kernel, {&call, 1}, x.shape[2], {});
+  write(out);
+  std::fwrite(&call.widened, sizeof call.widened, 1, stdout);
 }
 
 }  // namespace
@@ -148,8 +162,8 @@ int main(int count, char** arguments) {
   }
   const std::string command = arguments[1];
   if (command == "products") return attn8::check_products(arguments[2]) != 0;
-  if (command == "linear") {
-    attn8::linear_from_stdin(arguments[2]);
+  if (command == "linear" || command == "encode" || command == "decode") {
+    attn8::linear_from_stdin(command, arguments[2]);
   } else {
     attn8::attend_from_stdin(command, arguments[2]);
   }

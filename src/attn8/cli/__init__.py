@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from attn8.cli import bench, check, demo, evaluate, info, report, tune
+from attn8.cli import bench, check, convert, demo, evaluate, info, report, tune
 
 app = typer.Typer(
     help="8-bit attention for PyTorch.",
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(check.check)
+app.command()(convert.convert)
 app.command()(info.info)
 app.add_typer(bench.app, name="bench")
 app.add_typer(evaluate.app, name="eval")

@@ -136,11 +136,17 @@ class Stats:
     exact: int
     reasons: dict[str, int]
     linear: int = 0  # Calls of linear layers that ran in 8 bits.
+    # With linear layers in 8 bits: the shares of the weights that stayed float, by the reason.
+    float_weights: dict[str, float] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = [f"{self.low_precision} attention calls in low precision, {self.exact} exact"]
         lines += [f"  {count}: {reason}" for reason, count in self.reasons.items()]
-        return "\n".join(lines + [f"{self.linear} linear calls in 8 bits"] * bool(self.linear))
+        lines += [f"{self.linear} linear calls in 8 bits"] * bool(self.linear)
+        if self.float_weights:
+            lines.append(f"{sum(self.float_weights.values()):.1%} of the weights stayed float")
+            lines += [f"  {share:.1%}: {reason}" for reason, share in self.float_weights.items()]
+        return "\n".join(lines)
 
 
 def total(callers: Iterable[Caller]) -> Stats:

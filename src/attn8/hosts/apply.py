@@ -1,16 +1,27 @@
-"""attn8.apply, attn8.remove and attn8.stats."""
+"""attn8.apply, attn8.convert, attn8.remove and attn8.stats."""
 
 import copy
+import inspect
 import os
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from attn8.dispatch.caller import Stats, total
-from attn8.hosts.install import install_policy, uninstall
-from attn8.hosts.modules import named_modules
-from attn8.hosts.patch import handler_of, patch_of
-from attn8.hosts.policy import Policy
+from attn8.dispatch.caller import Notices, Stats, total
+from attn8.hosts import transformers
+from attn8.hosts.classify import OF_WEIGHTS
+from attn8.hosts.convert import (
+    code_weights,
+    decode_weights,
+    float_shares,
+    has_coded_weights,
+    note_in_configs,
+)
+from attn8.hosts.install import install, install_policy, uninstall
+from attn8.hosts.modules import named_modules, suited_linear_layers
+from attn8.hosts.patch import Installation, handler_of, patch_of
+from attn8.hosts.policy import Policy, checked_globs
 from attn8.hosts.tabular import estimators
 from attn8.hosts.tabular.libraries import networks
 from attn8.plans.plan import Plan
@@ -40,9 +51,50 @@ def apply(
         plan: A precision for each layer, from ``calibrate``, or the path of a saved one.
         skip: Globs of module names. These modules, and those inside them, stay exact.
         tolerance: As for ``attention``, in each layer.
-        linear: Also run the linear layers in 8 bits. Heads and routers stay exact.
+        linear: Also run the linear layers in 8 bits. Routers and tasks' heads stay exact.
         strict: Raise RuntimeError where a warning would say that attn8 is idle.
     """
+    policy = _policy(precision, backend, plan, skip, tolerance, linear, strict)
+    if networks(model) is None:
+        install_policy(model, policy)
+    else:
+        estimators.apply(model, policy)
+    return model
+
+
+def convert(model: Model, **apply_options: Any) -> Model:
+    """``apply(model, linear=True)``, with the float weights dropped.
+
+    Linear layers, experts, token embeddings and the vocabulary head then take about a quarter of
+    float32's memory. Works in place, and returns the model.
+    """
+    given = inspect.signature(apply).bind(model, **{"linear": True} | apply_options)
+    given.apply_defaults()
+    policy = _policy(**given.kwargs)
+    if not policy.linear:
+        raise ValueError("convert always runs linear layers in 8 bits; leave out linear=False")
+    if networks(model) is not None:
+        raise TypeError("an estimator loads its networks anew at each fit; use attn8.apply")
+    transformers.refuse_if_too_old(module for _, module in named_modules(model))
+    fitted = policy.fitted(dict(named_modules(model)), suited_linear_layers(model))
+    try:
+        code_weights(model, fitted)
+    finally:  # An interrupted call leaves a model that is converted in part, and right.
+        if any(has_coded_weights(module) for _, module in named_modules(model)):
+            note_in_configs(model, fitted)
+    install(model, Installation(fitted, Notices(type(model).__name__, fitted.strict)))
+    return model
+
+
+def _policy(
+    precision: str,
+    backend: str | None,
+    plan: Any,
+    skip: Any,
+    tolerance: Any,
+    linear: Any,
+    strict: Any,
+) -> Policy:
     check_method(precision, backend)
     tolerance = checked_tolerance(tolerance, precision)
     check_flag("linear", linear)
@@ -55,21 +107,14 @@ def apply(
         if tolerance is not None:
             raise ValueError("a plan sets each layer's tolerance; pass tolerance to calibrate")
         plan = copy.deepcopy(plan) if isinstance(plan, Plan) else Plan.load(plan)
-    patterns = (skip,) if isinstance(skip, str) else tuple(skip)
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"skip takes globs of module names, not {pattern!r}")
-    policy = Policy(Method(precision, backend, tolerance), linear, strict, patterns, plan)
-    if networks(model) is None:
-        install_policy(model, policy)
-    else:
-        estimators.apply(model, policy)
-    return model
+    return Policy(Method(precision, backend, tolerance), linear, strict, checked_globs(skip), plan)
 
 
 def remove(model: Model) -> Model:
-    """Undoes ``apply``, and returns the model."""
+    """Undoes ``apply``, and returns the model. A converted one gets its codes' values as floats."""
     patches = [patch for _, module in named_modules(model) if (patch := patch_of(module))]
+    if any(has_coded_weights(module) for _, module in named_modules(model)):
+        decode_weights(model)
     if not all(patch.installation.policy.by_name for patch in patches):
         for own in {patch.installation for patch in patches}:  # This may be a part of its model.
             handlers = (x.handler for x in patches if x.installation is own and x.handler)
@@ -87,4 +132,11 @@ def stats(model: Any) -> Stats:
     handlers = [handler for _, module in named_modules(model) if (handler := handler_of(module))]
     if not (handlers or estimators.policy_of(model)):
         raise ValueError(f"attn8 is not applied to this {type(model).__name__}; call attn8.apply")
-    return total(handler.caller for handler in handlers)
+    counts = total(handler.caller for handler in handlers)
+    patches = [patch for _, module in named_modules(model) if (patch := patch_of(module))]
+    policies = [
+        x.installation.policy
+        for x in patches
+        if x.role.kind in OF_WEIGHTS or x.installation.policy.linear
+    ]
+    return replace(counts, float_weights=float_shares(model, policies[0])) if policies else counts

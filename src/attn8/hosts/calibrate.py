@@ -23,6 +23,7 @@ from attn8.plans.measure import (
 from attn8.plans.plan import WITHIN, Measurements, Plan
 from attn8.spec.checks import check_flag, check_method, checked_tolerance, finite_number
 from attn8.spec.problem import Problem
+from attn8.weights.multiply import Product
 
 _MOST_SHORT_CALLS = 4
 
@@ -67,8 +68,9 @@ class _Measurer(Observer):
         for part in parts:
             self.run(part)
 
-    def multiply(self, x: Any, weight: Any, bias: Any, transposed: bool) -> None:
-        measure_linear(x, weight, bias, transposed, self.backend, self._layer())
+    def multiply(self, product: Product) -> None:
+        if not product.is_head:
+            measure_linear(product, self.backend, self._layer())
 
     def miss(self, reason: str, operands: tuple[Any, ...] = (), warns: bool = True) -> None:
         """Such a call stays exact under any plan."""

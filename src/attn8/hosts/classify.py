@@ -2,10 +2,15 @@
 
 from torch import nn
 
-from attn8.hosts.patch import Role
+from attn8.hosts.patch import Role, has_own_forward, patch_of
 from attn8.hosts.source import Reading, is_torchs_own, read
+from attn8.weights import layers
+from attn8.weights.layers import Use
 
 LINEAR = "linear"
+HEAD = "vocabulary head"
+PRODUCTS = "products"  # Its own code multiplies by its weights, as experts do.
+OF_WEIGHTS = (LINEAR, HEAD, PRODUCTS)
 MULTI_HEAD = "multi-head attention"
 ENCODER_LAYER = "encoder layer"
 WATCHED = "watched"  # Its own code may compute attention.
@@ -13,8 +18,19 @@ UNWATCHED = "unwatched"  # It computes none, so interception is turned off insid
 UNWRAPPED = "unwrapped"  # It needs only a handler, which transformers' lookup of attention finds.
 
 
+def classify_weights(module: nn.Module, use: Use, is_coded: bool) -> Role | None:
+    """Of a module whose weights 8 bits suit. None if another library's forward is in the way."""
+    patch = patch_of(module)
+    is_reached = (patch is not None and patch.role.kind in (LINEAR, HEAD)) or not has_own_forward(
+        module
+    )
+    if use.kind == layers.OWN_CODE or (is_coded and not is_reached):
+        return Role(PRODUCTS)
+    return Role(HEAD if use.kind == layers.HEAD else LINEAR) if is_reached else None
+
+
 def classify(module: nn.Module, is_root: bool, is_under_watch: bool) -> Role | None:
-    """Of any module but an 8-bit linear layer. None for one that needs nothing."""
+    """Of any other module. None for one that needs nothing."""
     is_torchs, has_children = is_torchs_own(module), any(True for _ in module.children())
     reading = Reading() if is_torchs else read(module)
     may_attend = reading.may_call_sdpa or reading.may_write_out

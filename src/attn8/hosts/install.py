@@ -9,7 +9,8 @@ from torch.compiler import is_compiling
 
 from attn8.dispatch.caller import Caller, Notices
 from attn8.hosts import transformers
-from attn8.hosts.classify import LINEAR, UNWRAPPED, WATCHED, classify
+from attn8.hosts.classify import OF_WEIGHTS, UNWRAPPED, WATCHED, classify, classify_weights
+from attn8.hosts.convert import has_coded_weights
 from attn8.hosts.modules import named_modules, roots, suited_linear_layers, tree
 from attn8.hosts.patch import (
     Forward,
@@ -17,17 +18,16 @@ from attn8.hosts.patch import (
     Patch,
     Role,
     Target,
-    has_own_forward,
     patch_of,
 )
 from attn8.hosts.policy import Policy
 from attn8.hosts.runners import RUNNERS, runner_for
 from attn8.hosts.structure import Structure
 from attn8.hosts.tabular import tabpfn
-from attn8.linear.layers import suited
-from attn8.linear.weights import forget
 from attn8.spec.method import Method
 from attn8.torch_private import is_compiled, is_replica
+from attn8.weights import layers, state
+from attn8.weights.mirror import Mirror
 
 _FOREIGN_LINEAR = "another library has replaced the forward of its linear layers"
 
@@ -64,8 +64,8 @@ def _remove_patch(module: nn.Module) -> None:
     if (patch := patch_of(module)) is not None:
         patch.detach(module)
         patch.structure = None
-        if patch.role.kind == LINEAR:
-            forget(getattr(module, "weight", None))
+        for weight in module.parameters(recurse=False) if patch.role.kind in OF_WEIGHTS else ():
+            Mirror.forget(weight)
 
 
 def _wanted(
@@ -73,7 +73,7 @@ def _wanted(
 ) -> Iterator[tuple[str, tuple[Role, Method] | None]]:
     """What each module is to be, the root first. A part that was applied by itself is left out."""
     policy, prefix = installation.policy, next(iter(modules))
-    linear_layers = suited(modules, prefix) if policy.linear or policy.linear_layers else set()
+    uses = layers.uses(modules, prefix)
     is_watched: dict[str, bool | None] = {}  # Whether a mode is on inside. None if left out.
     for name, module in modules.items():
         is_root, patch = name == prefix, patch_of(module)
@@ -81,9 +81,11 @@ def _wanted(
         if outer is None or (patch is not None and patch.is_root and not is_root):
             is_watched[name] = None
             continue
-        if name in linear_layers and (method := policy.for_linear_layer(name)):
-            if (patch is not None and patch.role.kind == LINEAR) or not has_own_forward(module):
-                yield name, (Role(LINEAR), method)
+        use, is_coded = uses.get(name), has_coded_weights(module)
+        multiplies = isinstance(use, layers.Use) and use.kind != layers.TABLE
+        if multiplies and (method := policy.for_linear_layer(name, is_coded)):
+            if role := classify_weights(module, use, is_coded):  # type: ignore[arg-type]
+                yield name, (role, method)
                 continue
             installation.notices.give(_FOREIGN_LINEAR)
         role, method = classify(module, is_root, outer), policy.for_attention(name)
@@ -97,6 +99,8 @@ def _update(root: nn.Module, prefix: str, installation: Installation) -> None:
     modules = dict(tree(root, prefix))
     for name, wanted in list(_wanted(modules, installation)):
         module, patch = modules[name], patch_of(modules[name])
+        if has_coded_weights(module):
+            state.add_hooks(module)
         if wanted is None:
             _remove_patch(module)
             continue
@@ -118,7 +122,7 @@ def _update(root: nn.Module, prefix: str, installation: Installation) -> None:
 
 
 def _fits(patch: Patch, role: Role, module: nn.Module) -> bool:
-    is_in_place = role.kind in (UNWRAPPED, LINEAR) or patch.wraps(module)
+    is_in_place = role.kind in (UNWRAPPED, *OF_WEIGHTS) or patch.wraps(module)
     return type(patch) is Patch and patch.role == role and is_in_place
 
 

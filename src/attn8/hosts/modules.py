@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from attn8.hosts.tabular.libraries import networks
-from attn8.linear.layers import suited
 from attn8.torch_private import is_compile_shell, without_compile_shells
+from attn8.weights.layers import suited
 
 _DENOISERS = ("unet", "transformer", "controlnet", "denoiser")
 
@@ -29,6 +29,10 @@ def suited_linear_layers(model: Any) -> set[str]:
     return {name for each in trees for name in suited(*each)}
 
 
+def is_a_denoiser(component: str) -> bool:
+    return any(word in component for word in _DENOISERS)
+
+
 def roots(model: Any) -> dict[str, nn.Module]:
     """A pipeline's denoisers or an estimator's networks by name, or the model itself."""
     if isinstance(model, nn.Module):
@@ -44,9 +48,7 @@ def roots(model: Any) -> dict[str, nn.Module]:
             f"not {type(model).__name__}"
         )
     modules = {name: part for name, part in components.items() if isinstance(part, nn.Module)}
-    found = {
-        name: part for name, part in modules.items() if any(word in name for word in _DENOISERS)
-    }
+    found = {name: part for name, part in modules.items() if is_a_denoiser(name)}
     if not found:
         raise ValueError(
             f"{type(model).__name__} has no unet or transformer; "

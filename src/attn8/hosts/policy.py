@@ -7,11 +7,11 @@ from typing import TypeVar
 
 from torch import nn
 
-from attn8.linear.decide import PRECISIONS
-from attn8.linear.layers import is_transposed
 from attn8.plans.plan import Plan
 from attn8.spec.checks import check_choice
 from attn8.spec.method import Method
+from attn8.weights.decide import PRECISIONS
+from attn8.weights.layers import is_transposed
 
 Setting = TypeVar("Setting")
 
@@ -38,12 +38,23 @@ class Policy:
             return Method("exact", self.method.backend)
         return _nearest(self.attention, name, self.method)
 
-    def for_linear_layer(self, name: str) -> Method | None:
-        """None for one that stays float."""
-        precision = _nearest(self.linear_layers, name, "auto" if self.linear else "exact")
-        if precision == "exact" or self.skips(name) or not _nearest(self.reaches, name, True):
+    def for_linear_layer(self, name: str, is_coded: bool) -> Method | None:
+        """None for one that is left alone."""
+        precision = _nearest(
+            self.linear_layers, name, "auto" if self.linear or is_coded else "exact"
+        )
+        precision = "exact" if self.skips(name) else precision
+        if (precision == "exact" and not is_coded) or not _nearest(self.reaches, name, True):
             return None
         return Method(precision, self.method.backend)
+
+    def moved(self, names: Iterable[str], prefix: str) -> "Policy":
+        """For a checkpoint's model within a task's wrapper, or out of one."""
+        spellings = (
+            y for x in self.skip for y in (x, f"{prefix}.{x}", x.removeprefix(f"{prefix}."))
+        )
+        fitting = (x for x in spellings if any(_matches(name, x) for name in names))
+        return replace(self, skip=tuple(dict.fromkeys(fitting)))
 
     def skips(self, name: str) -> bool:
         return any(_matches(name, pattern) for pattern in self.skip)
@@ -78,6 +89,14 @@ class Policy:
                     f"names look like {', '.join(examples or list(modules)[:4])}"
                 )
         return replace(self, plan=None, attention=attention, linear_layers=linear_layers)
+
+
+def checked_globs(skip: str | Iterable[str]) -> tuple[str, ...]:
+    patterns = (skip,) if isinstance(skip, str) else tuple(skip)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip takes globs of module names, not {pattern!r}")
+    return patterns
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -8,18 +8,20 @@ import functools
 import types
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from attn8.dispatch.caller import this_thread
 from attn8.dispatch.record import note_short
 from attn8.hosts import classify
+from attn8.hosts.own_code import ProductFinder, grouped_experts
 from attn8.hosts.patch import Forward, Patch, Target, has_own_forward
 from attn8.hosts.torch_nn import call_encoder_layer, call_multi_head
 from attn8.intercept.gate import why_not_watch
-from attn8.intercept.mode import Interceptor, run_with
-from attn8.linear.layers import is_transposed_by
-from attn8.torch_private import mode_count, unfused_encoder_layer
+from attn8.intercept.mode import Interceptor, run_under, run_with
+from attn8.torch_private import is_traced, mode_count, unfused_encoder_layer
+from attn8.weights.layers import is_transposed_by
+from attn8.weights.multiply import Product
 
 _WRITTEN_OUT = "{} writes its attention out in a way that attn8 does not follow"
 
@@ -89,10 +91,32 @@ def run_linear(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> An
     handler, module = patch.handler, target.module()
     transposed = is_transposed_by(type(module).forward)  # One that is patched in runs itself.
     if handler is not None and transposed is not None and len(args) + len(kwargs) == 1:
-        call = (*args, *kwargs.values(), module.weight, module.bias, transposed)
-        if (out := run_with(None, handler.multiply, call, {})) is not None:
-            return out
+        (x,), weight = (*args, *kwargs.values()), module.weight
+        if type(weight) is Tensor and weight.is_cpu and not is_traced():
+            handler.caller.warn("the weights of a linear layer are computed anew for each call")
+        elif isinstance(x, Tensor):
+            product = Product(x, weight, module.bias, transposed, patch.role.kind == classify.HEAD)
+            if (out := run_with(None, handler.multiply, (product,), {})) is not None:
+                return out
     return target.forward()(*args, **kwargs)
+
+
+def run_products(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+    handler, module, forward = patch.handler, target.module(), target.forward()
+    if handler is None:
+        return forward(*args, **kwargs)
+    if is_compiling():
+        with ProductFinder(handler, module):
+            return forward(*args, **kwargs)
+    if grouped := grouped_experts(module):
+        forward = functools.partial(grouped, module)
+    finder = ProductFinder(handler, module)
+    result = run_under(finder, forward, args, kwargs)
+    if not finder.has_found and any(isinstance(x, Tensor) and x.numel() for x in args):
+        handler.caller.warn(
+            f"{target.class_name} uses its weights in a way that it does not follow"
+        )
+    return result
 
 
 RUNNERS: dict[str, Forward] = {
@@ -101,6 +125,8 @@ RUNNERS: dict[str, Forward] = {
     classify.MULTI_HEAD: run_multi_head,
     classify.ENCODER_LAYER: run_encoder_layer,
     classify.LINEAR: run_linear,
+    classify.HEAD: run_linear,
+    classify.PRODUCTS: run_products,
 }
 
 

@@ -19,6 +19,7 @@ from attn8.intercept.gate import why_not_follow, why_not_unfuse
 from attn8.intercept.handler import Handler
 from attn8.intercept.mode import NO_SUBCLASSES, run_with
 from attn8.torch_private import children_by_name, has_hooks
+from attn8.weights.coded import CodedWeight
 
 Layer = nn.TransformerEncoderLayer
 
@@ -31,7 +32,7 @@ _PARTS: dict[str, Any] = {
 _METHODS = {name: getattr(Layer, name) for name in ("forward", "_sa_block", "_ff_block")}
 _ARGUMENTS = ("src", "src_mask", "src_key_padding_mask", "is_causal")
 _NEED_WEIGHTS = 4  # Its position among the arguments of MultiheadAttention.
-_PLAIN = (Tensor, nn.Parameter)
+_PLAIN = (Tensor, nn.Parameter, CodedWeight)
 _NOT_STOCK = (
     "torch's fused encoder layer ignores what this one overrides, and attn8 would not; "
     "torch.backends.mha.set_fastpath_enabled(False) makes both run it"

@@ -1,3 +1,6 @@
-"""Importing this makes ``set_attention_backend("attn8")`` known to diffusers."""
+"""Importing this teaches diffusers 8-bit checkpoints and ``set_attention_backend("attn8")``."""
 
-import attn8.hosts.diffusers  # noqa: F401
+import attn8.hosts.diffusers.backend  # noqa: F401
+from attn8.hosts.diffusers.quantizer import Attn8Config
+
+__all__ = ["Attn8Config"]

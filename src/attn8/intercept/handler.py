@@ -20,10 +20,10 @@ from attn8.dispatch.decide import Decision, decide, refusal, training_reason
 from attn8.dispatch.execute import deserves_a_warning, execute
 from attn8.dispatch.prepare import Prepared, prepared
 from attn8.dispatch.record import note_decision, note_exact
-from attn8.linear.multiply import multiply
 from attn8.spec.describe import Shape, describe
 from attn8.spec.method import Method
 from attn8.spec.problem import Problem
+from attn8.weights.multiply import Product, multiply
 
 _NOT_TAKEN = "it does not take this call ({})"
 
@@ -128,12 +128,9 @@ class Handler:
 
         return execute(whole, self.method.backend, self.caller, run)
 
-    def multiply(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
-    ) -> Tensor | None:
+    def multiply(self, product: Product) -> Tensor | None:
         """A call of a linear layer."""
-        precision, backend, _ = self.method
-        return multiply(x, weight, bias, transposed, precision, backend, self.caller)
+        return multiply(product, self.method, self.caller)
 
     def decline(self, reason: str, operands: tuple[Any, ...]) -> None:
         """For a call that no backend could run. One that was named refuses it."""

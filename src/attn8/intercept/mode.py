@@ -152,11 +152,21 @@ def run_with(handler: Handler | None, function: Callable[..., Any], args: Any, k
             return function(*args, **kwargs)
         with Interceptor(handler):
             return function(*args, **kwargs)
-    before = modes() if mode_count() else ()
+    if handler is None:
+        return (
+            run_under(None, function, args, kwargs) if mode_count() else function(*args, **kwargs)
+        )
+    own = Interceptor(handler)
+    try:
+        return run_under(own, function, args, kwargs)
+    finally:
+        own.stop()
+
+
+def run_under(own: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """With this mode, or none, in place of the caller's interceptor. For eager code."""
+    before = modes()
     outer = before[-1] if before and type(before[-1]) is Interceptor else None
-    if handler is None and outer is None:
-        return function(*args, **kwargs)
-    own = None if handler is None else Interceptor(handler)
     try:
         if outer is not None:
             pop_mode()
@@ -171,9 +181,6 @@ def run_with(handler: Handler | None, function: Callable[..., Any], args: Any, k
     except BaseException as error:
         restore_modes(before, error)
         raise
-    finally:
-        if own is not None:
-            own.stop()
 
 
 def modes() -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from attn8.backends.cpu import NO_KERNELS, machine
+from attn8.backends.cpu import NO_KERNELS
 from attn8.dispatch.caller import Caller
 from attn8.dispatch.record import BY_CHOICE, Call
 from attn8.hosts.apply import apply
@@ -19,11 +19,12 @@ from attn8.hosts.modules import named_modules
 from attn8.hosts.patch import patch_of
 from attn8.hosts.switch import install_observers
 from attn8.intercept.handler import Observer
-from attn8.linear.layers import is_transposed
-from attn8.linear.weights import packed
 from attn8.measure.peers import ANYWHERE, ON_GPUS, Attention, Inputs, UnavailableError
 from attn8.measure.runtimes import RUNTIMES
 from attn8.spec.checks import checked_tolerance
+from attn8.weights.format import Form
+from attn8.weights.layers import is_transposed
+from attn8.weights.mirror import Mirror
 
 PRECISIONS = ("auto", "int8", "int16", "fp8")
 LINEAR = "linear"  # auto, with linear=True.
@@ -150,7 +151,8 @@ def _pack_ahead(model: Any, device: torch.device) -> None:
         raise UnavailableError(NO_KERNELS)
     for _, module in named_modules(model):
         if (patch := patch_of(module)) and patch.role.kind == LINEAR_KIND:
-            packed(module.weight, bool(is_transposed(module)), machine.selected())  # type: ignore[arg-type]
+            weight: Any = module.weight
+            Mirror.entry(weight, Form.of(weight, bool(is_transposed(module)), False), True)
 
 
 def coverage(calls: list[Call]) -> dict[str, Any]:

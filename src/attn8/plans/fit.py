@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import nn
 
-from attn8.linear.layers import is_transposed
+from attn8.weights.layers import is_transposed
 
 Modules = Mapping[str, nn.Module]
 

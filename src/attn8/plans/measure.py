@@ -12,11 +12,13 @@ import torch
 from attn8.backends.candidates import CANDIDATES as KERNELS
 from attn8.dispatch.caller import Caller
 from attn8.dispatch.decide import UNREMARKABLE, Decision, decide
-from attn8.linear.multiply import exact, multiply
 from attn8.numerics.metrics import cosine, relative_error
 from attn8.plans.plan import WITHIN, Measurements
+from attn8.spec.method import Method
 from attn8.spec.problem import Problem
 from attn8.spec.recipe import RECIPES
+from attn8.weights.coded import decoded
+from attn8.weights.multiply import Product, exact, multiply
 
 CANDIDATES = ("auto", "int8", "int16")
 Candidates = Mapping[str, dict[str, Any]]  # By name, the options of a Problem.
@@ -76,15 +78,13 @@ def _output(decision: Decision, problem: Problem) -> torch.Tensor:
     return replace(decision).run(problem)[0]  # A run can change its decision.
 
 
-def measure_linear(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, transposed: bool,
-    backend: str | None, layer: Measurements,
-) -> None:  # fmt: skip
+def measure_linear(product: Product, backend: str | None, layer: Measurements) -> None:
     """A linear layer's one candidate is "auto". Its kernel too runs at any size."""
-    caller = Caller()
+    (x, weight, bias, transposed, _), caller = product, Caller()
+    weight = decoded(weight)
     runs: dict[str, Callable[[], Any]] = {
         "exact": lambda: exact(x, weight, bias, transposed, x.dtype),
-        "auto": lambda: multiply(x, weight, bias, transposed, "auto", backend or "cpu", caller),
+        "auto": lambda: multiply(product, Method("auto", backend or "cpu"), caller),
     }
     if runs["auto"]() is not None:  # That has also packed the weights.
         _race(runs, exact(x, weight.float(), bias, transposed, torch.float32), layer)

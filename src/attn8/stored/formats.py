@@ -12,6 +12,9 @@ State = dict[str, Any]
 VERSIONS = {
     "plan": 3,  # The first had no tolerances, and the second no weights.
     "cache": 2,
+    "checkpoint": 1,
+    "weight": 1,
+    "state hook": 1,
     "result": 1,
     "tuning": 1,
     "gpu-verdict": 2,  # The first has only the speed-ups.

@@ -6,17 +6,25 @@ import torch
 
 from attn8.backends.cpu.profit import matrix_unit_speedup
 from attn8.backends.protocol import TOO_SMALL
+from attn8.weights.format import DTYPES
 
 PRECISIONS = ("auto", "int8", "exact")
 
-# With fewer inputs or outputs, quantizing a token takes as long as multiplying it.
-_NARROWEST = 64
 # Reading the float weights costs about as much as multiplying them with this many tokens.
 _TOKENS_PER_READ = 8
 _FEWEST_PRODUCTS = 1_200_000
 # From here on a layer is bound by arithmetic, where a matrix unit may be ahead.
 _MANY_TOKENS = 16
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Comparing float weights with their codes reads them once, which about half as many repay.
+FEWEST_TOKENS_TO_CHECK = 32
+# Up to here, reading a float vocabulary head takes longer than multiplying it.
+MOST_TOKENS_FOR_A_HEAD = 16
+
+WRITABLE_BY_OTHERS = (
+    "another process or library can write to its linear weights, and checking them pays only from "
+    f"{FEWEST_TOKENS_TO_CHECK} tokens on; attn8.convert has no such limit"
+)
+_NO_TUNED_KERNEL = "this CPU has no tuned kernel"
 
 
 class Outcome(NamedTuple):
@@ -30,13 +38,16 @@ class Outcome(NamedTuple):
 
 
 def why_unsupported(dtype: torch.dtype) -> str | None:
-    if dtype in _DTYPES:
+    if dtype in DTYPES:
         return None
     return f"its linear layers take no {str(dtype).removeprefix('torch.')}"
 
 
-def is_wide_enough(weight: torch.Tensor) -> bool:
-    return min(weight.shape) >= _NARROWEST
+def why_decoded(tokens: int, dtype: torch.dtype, isa: str, backend: str | None) -> str | None:
+    """Of a layer that has only its codes."""
+    if isa == "scalar" and tokens > _MANY_TOKENS and backend != "cpu":
+        return _NO_TUNED_KERNEL
+    return why_unsupported(dtype) or (None if tokens else TOO_SMALL)
 
 
 def why_exact(
@@ -49,7 +60,7 @@ def why_exact(
     if not tokens or (tokens + _TOKENS_PER_READ) * weights < _FEWEST_PRODUCTS:
         return TOO_SMALL
     if isa == "scalar":
-        return "this CPU has no tuned kernel"
+        return _NO_TUNED_KERNEL
     if tokens > _MANY_TOKENS and isa != "amx" and matrix_unit_speedup(dtype) >= 4:
         return "torch has a matrix unit for this dtype"
     return None

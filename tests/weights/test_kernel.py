@@ -1,18 +1,23 @@
 """The linear kernel of every instruction set, against float64."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
 import attn8
 import foreign
-from attn8.backends.cpu import _native, machine
+from attn8.backends.cpu import machine
+from attn8.numerics.metrics import relative_error
+from attn8.weights import coding
+from attn8.weights.format import Form
 
 
 @pytest.fixture(params=foreign.FOREIGN_ISAS if foreign.BUILDS else machine.runnable(), autouse=True)
 def kernel(request, monkeypatch):
     if foreign.BUILDS:
-        monkeypatch.setattr(_native, "Linear", lambda _, x, __: foreign.Linear(request.param, x))
+        foreign.use_for_weights(request.param, monkeypatch)
     else:
         monkeypatch.setenv("ATTN8_ISA", request.param)
     with torch.no_grad():
@@ -97,3 +102,69 @@ def test_numbers_that_are_not_finite_go_where_torch_puts_them(bad):
     assert (got[5:].isfinite().all(), widened) == (True, 1)
     attn8.remove(layer).weight[5, 5] = bad
     torch.testing.assert_close(layer(x[:4]), run(layer, x[:4])[0], equal_nan=True)
+
+
+def test_a_bias_that_cancels_an_offset_widens():
+    layer, x = nn.Linear(256, 256), torch.randn(40, 256) + 30
+    layer.bias.copy_(-30 * layer.weight.sum(1))
+    _, error, widened = run(layer, x)
+    assert (error < 1e-4, widened) == (True, 40)
+
+
+@pytest.mark.parametrize("loud", ["weight", "bias"])
+def test_a_loud_output_does_not_hide_the_noise_on_the_others(loud):
+    layer, x = nn.Linear(256, 128), torch.randn(5, 256)
+    x[3] += 1000 * torch.linalg.svd(layer.weight[1:]).Vh[-1]
+    getattr(layer, loud)[0] = 1e5
+    want = layer(x)[3, 1:]
+    assert relative_error(run(layer, x)[0][3, 1:], want) < 1e-3
+
+
+def test_rows_and_tokens_of_zeros_widen_nothing():
+    layer, x = nn.Linear(128, 256, bias=False), torch.randn(4, 128)
+    layer.weight[10:], x[2] = 0, 0
+    got, error, widened = run(layer, x)
+    assert (error < 0.04, widened, got[2].any(), got[:, 10:].any()) == (True, 0, False, False)
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("shape", [(64, 64), (75, 130)])
+def test_the_kernels_and_plain_torch_share_one_format(shape, centred, monkeypatch):
+    weight = (
+        torch.randn(shape) * torch.logspace(-2, 2, shape[0])[:, None] ** (not centred) + 9 * centred
+    )
+    form = Form.of(weight, False, centred)
+    native = coding.encode(weight, form)
+    got = coding.decode(native, form, torch.float32)
+    monkeypatch.setattr(coding, "_is_native", lambda _: False)
+    torch.testing.assert_close(
+        coding.decode(native, form, torch.float32), got, atol=1e-4, rtol=1e-4
+    )
+    ours, theirs = form.parts(native), form.parts(coding.encode(weight, form))
+    assert (ours.codes != theirs.codes).float().mean() < 1e-3
+    for name in ("header", "gains", "centre", "noise", "inverse_sizes", "steps"):
+        torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), atol=0, rtol=1e-3)
+    spread = weight - 9 * centred
+    assert ((got - weight).norm(dim=1) / spread.norm(dim=1)).max() < 0.015
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e30, "unseen"])
+def test_codes_alone_widen_a_token_in_two_planes(size):
+    layer, x = attn8.convert(nn.Linear(256, 128, bias=False), backend="cpu"), torch.randn(3, 256)
+    plain = attn8.remove(copy.deepcopy(layer)).double()
+    x[1] = x[1] + 300 * torch.linalg.svd(plain.weight).Vh[-1] if size == "unseen" else x[1] * size
+    with attn8.record() as calls:
+        got = layer(x)
+    want = plain(x.double())
+    assert ((got - want)[1].norm() / want[1].norm() < 0.004, calls[0].widened) == (True, 1)
+
+
+def test_a_vocabulary_heads_highest_logits_are_exact():
+    model = nn.ModuleDict({"lm_head": nn.Linear(64, 8200)})
+    x = torch.randn(2, 64) + 3
+    model["lm_head"].weight += 1
+    want = model["lm_head"](x)
+    got = attn8.apply(model, linear=True, backend="cpu")["lm_head"](x)
+    top = want.topk(32).indices
+    torch.testing.assert_close(got.gather(1, top), want.gather(1, top))
+    assert 1e-3 < (got - want).norm() / (want - want.mean(1, keepdim=True)).norm() < 0.013

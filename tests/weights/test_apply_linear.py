@@ -3,15 +3,19 @@ import gc
 import io
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import psutil
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch import nn
 
 import attn8
 from attn8.backends.cpu import _native
-from attn8.linear import weights
 from attn8.numerics.metrics import relative_error
+from attn8.torch_private import is_unwritten
+from attn8.weights import mirror
 from models import idle_warnings, needs_tuned_kernel
 
 pytestmark = needs_tuned_kernel
@@ -27,8 +31,8 @@ def inference():
 
 @pytest.fixture
 def packings(monkeypatch):
-    count, pack = [], _native.Linear
-    monkeypatch.setattr(_native, "Linear", lambda *x: count.append(1) or pack(*x))
+    count, pack = [], _native.encode_weights
+    monkeypatch.setattr(_native, "encode_weights", lambda *x: count.append(1) or pack(*x))
     return count
 
 
@@ -52,7 +56,7 @@ def test_the_default_path_packs_once_and_remove_undoes_it(tokens, packings):
     assert (in_8_bits(model, x), len(packings), attn8.stats(model).linear) == (["0", "2"], 2, 4)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert torch.equal(attn8.remove(model)(x), want)
-    assert not weights._packs[model[0].weight.untyped_storage()].by_view
+    assert model[0].weight.untyped_storage() not in mirror._mirrors
 
 
 @pytest.mark.filterwarnings("ignore:attn8 is idle")
@@ -93,6 +97,133 @@ def test_stale_weights_are_never_used(change, origin, tmp_path):
         assert in_8_bits(layer) == [""]
 
 
+def borrowed(layer):
+    array = layer.weight.detach().numpy().copy()
+    layer.weight.data = torch.from_numpy(array)
+    return array
+
+
+VIEWS = {
+    "numpy": lambda layer: layer.weight.detach().numpy(),
+    "dlpack": lambda layer: np.from_dlpack(layer.weight.detach()),
+    "borrowed": borrowed,
+    "shared": lambda layer: np.ctypeslib.as_array(
+        (np.ctypeslib.ctypes.c_float * 512 * 512).from_address(
+            layer.share_memory().weight.data_ptr()
+        )
+    ),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.filterwarnings("ignore:attn8 is idle")
+def test_one_weight_that_another_library_writes_is_noticed(view, tokens):
+    layer, x = nn.Linear(512, 512), X[:tokens]
+    array = VIEWS[view](layer)
+    attn8.apply(layer, linear=True)(x)
+    array[301, 77] = 3
+    assert relative_error(layer(x), x @ torch.tensor(array).T + layer.bias) < 0.02
+    assert bool(in_8_bits(layer, x)) == (tokens == 40)
+
+
+def test_views_that_are_torchs_own_or_gone_cost_nothing():
+    model = mlp()
+    kept, _ = model.state_dict(), model[0].weight.detach().numpy().sum()
+    del kept["0.weight"]
+    assert in_8_bits(attn8.apply(model, linear=True, strict=True), X[:1]) == ["0", "2"]
+
+
+def mapped_bytes(path):
+    return sum(x.rss for x in psutil.Process().memory_maps() if x.path == str(path))
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_remove_leaves_a_storage_as_it_was(is_mapped, tmp_path):
+    layer, path = nn.Linear(512, 4096), tmp_path / "layer.safetensors"
+    if is_mapped:
+        safetensors.torch.save_file(layer.state_dict(), path)
+        layer.load_state_dict(safetensors.torch.load_file(path), assign=True)
+    storage = layer.weight.untyped_storage()
+    before = storage.data_ptr(), storage.resizable(), dict(vars(storage))
+    assert in_8_bits(attn8.apply(layer, linear=True), X[:1]) == [""]
+    assert mapped_bytes(path) < storage.nbytes() / 3
+    layer.weight.data[5] = 7
+    layer(X)
+    assert not is_unwritten(attn8.remove(layer).weight)
+    assert (storage.data_ptr(), storage.resizable(), vars(storage)) == before
+    assert (layer.weight[5] == 7).all()
+
+
+def test_a_storage_may_be_freed_and_filled_again():
+    layer = attn8.apply(nn.Linear(512, 512, bias=False), linear=True)
+    layer(X)
+    layer.weight.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        layer(X)
+    layer.weight.untyped_storage().resize_(4 * 512 * 512)
+    layer.weight.copy_(new := torch.randn(512, 512))
+    assert relative_error(layer(X), X @ new.T) < 0.02
+
+
+class Casting(nn.Linear):
+    def forward(self, x):
+        return 2 * nn.functional.linear(x, self.weight.to(x.dtype), self.bias)
+
+
+class Multiplying(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T
+
+
+class Normalising(nn.Linear):
+    def forward(self, x):
+        return x @ nn.functional.normalize(self.weight).T
+
+
+@pytest.mark.parametrize("how", [lambda x: attn8.apply(x, linear=True), attn8.convert])
+@pytest.mark.parametrize("kind", [Casting, Multiplying, Normalising])
+def test_a_linear_layer_with_a_forward_of_its_own(kind, how):
+    model = nn.Sequential(kind(512, 512))
+    want = model(X)
+    with idle_warnings() as said:
+        assert relative_error(how(model)(X), want) < 0.02
+    assert attn8.stats(model).linear == (kind is not Normalising)
+    assert any("Normalising uses its weights" in x for x in said) == (kind is Normalising)
+
+
+@pytest.mark.parametrize("how", [lambda x: attn8.apply(x, linear=True), attn8.convert])
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_experts(kind, implementation, how):
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=9, hidden_size=512, intermediate_size=512, num_hidden_layers=1, head_dim=8,
+        num_attention_heads=8, num_local_experts=3, num_experts_per_tok=2, pad_token_id=0,
+    )  # fmt: skip
+    model = transformers.AutoModel.from_config(config, experts_implementation=implementation)
+    block = model.eval().layers[0].mlp
+    want = block(X[None])[0]
+    assert 0.005 < relative_error(how(block)(X[None])[0], want) < 0.04
+    stats = attn8.stats(block)
+    assert (stats.linear, sum(stats.float_weights.values()) < 0.01) == (6, True)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 512), (40, 1)])
+def test_any_bias_that_torch_takes(shape):
+    layer = nn.Linear(512, 512)
+    layer.bias = nn.Parameter(torch.randn(shape))
+    want = layer(X)
+    assert 0 < relative_error(attn8.apply(layer, linear=True)(X), want) < 0.02
+
+
+def test_stats_say_what_stayed_float_and_why():
+    sizes = {"up": 256, "skipped": 128, "router": 64, "classifier": 64}
+    model = nn.ModuleDict({name: nn.Linear(512, size) for name, size in sizes.items()})
+    stats = attn8.stats(attn8.apply(model, linear=True, skip="skipped"))
+    assert stats.float_weights == {"skipped": 0.25, "a router": 0.125, "a task's head": 0.125}
+    assert "50.0% of the weights stayed float" in str(stats)
+
+
 def test_layers_that_share_memory(packings):
     model, flat = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512)), torch.randn(1025, 512)
     model[0].weight.data, model[1].weight.data = flat[:512], flat[512:1024]
@@ -105,11 +236,11 @@ def test_layers_that_share_memory(packings):
 
 def test_packs_go_with_their_model():
     gc.collect()
-    before, model = len(weights._packs), attn8.apply(mlp(), linear=True)
+    before, model = len(mirror._mirrors), attn8.apply(mlp(), linear=True)
     model(X)
-    assert len(weights._packs) == before + 2
+    assert len(mirror._mirrors) == before + 2
     del model
-    assert len(weights._packs) == before
+    assert len(mirror._mirrors) == before
 
 
 def with_gradients(model):
@@ -121,7 +252,7 @@ def with_gradients(model):
     ("cause", "run"),
     [
         ("gradients", with_gradients),
-        ("shared", lambda model: model.share_memory()(X)),
+        ("can write", lambda model: model.share_memory()(X[:4])),
         ("float64", lambda model: model.double()(X.double())),
         ("on meta", lambda model: model.to("meta")(X.to("meta")).new_zeros(1, device="cpu")),
         ("jit.trace", lambda model: torch.jit.trace(model, X, check_trace=False)(X)),

@@ -13,8 +13,8 @@ from attn8.backends.triton.backend import running_on
 from attn8.backends.triton.tiles import kernel_name, target_of
 from attn8.backends.triton.verdict import is_capturing
 from attn8.dispatch.record import recorders
-from attn8.linear.decide import Outcome, why_unsupported
 from attn8.spec.recipe import LINEAR_NOISE_LIMITS
+from attn8.weights.decide import Outcome, why_unsupported
 
 if TYPE_CHECKING:
     from attn8.backends.triton.linear import Product
@@ -36,8 +36,6 @@ def run(
         return Outcome(reason=reason)
     if inputs > _MOST_INPUTS:
         return Outcome(reason=f"on a GPU its linear layers take at most {_MOST_INPUTS} inputs")
-    if bias is not None and bias.shape != (outputs,):
-        return Outcome(reason="on a GPU its linear layers take one bias for each output")
     is_small = tokens < _FEWEST_TOKENS or tokens * outputs * inputs < _FEWEST_PRODUCTS
     if not tokens or (is_small and backend != "triton"):
         return Outcome(reason=TOO_SMALL)

@@ -1,0 +1,1 @@
+"""attn8 inside diffusers, which importing these modules loads."""

@@ -1,1 +1,0 @@
-"""Linear layers in 8 bits."""

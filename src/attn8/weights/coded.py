@@ -1,0 +1,281 @@
+"""A weight that owns its codes, and to all other code is a tensor of floats."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from attn8.stored import BUILDERS, reduced
+from attn8.torch_private import (
+    no_function_handling,
+    operator_name,
+    tensor_without_data,
+    tree_map,
+    with_aliasing_of,
+    written_arguments,
+)
+from attn8.weights import coding
+from attn8.weights.format import DTYPES, SLICE, Form, checked_form
+
+# A write to more than this share of a weight is coded on another grid. On the same one, a change
+# of under half a step, as a LoRA often is, would be rounded away.
+_SHARE_FOR_A_NEW_GRID = 1 / 16
+_TRACED_VIEWS = ("detach", "alias", "t", "transpose", "permute")
+_NOT_FINITE = "a weight in 8 bits holds only finite numbers; call attn8.remove first"
+_data: Any = Tensor.data
+
+_library = torch.library.Library("attn8", "FRAGMENT")
+_library.define("decode(Tensor codes, int[] form, ScalarType dtype, Tensor? rows) -> Tensor")
+
+
+class CodedWeight(Tensor):
+    """Reading it decodes it, and writing to it codes it again. Its views share its codes."""
+
+    codes: Tensor
+    form: Form
+    # Runs a product with one on the codes, or returns None. `products` sets it.
+    run_product: ClassVar[Callable[[str, Any, dict[str, Any]], Tensor | None]]
+
+    __torch_function__ = no_function_handling
+
+    def __new__(cls, weight: "CodedWeight", requires_grad: bool = False) -> Any:
+        """accelerate makes parameters so."""
+        return nn.Parameter(weight, requires_grad)
+
+    @classmethod
+    def around(cls, codes: Tensor, form: Form, dtype: torch.dtype, view: Any = None) -> Any:
+        """A view is the shape, strides and offset that it would have in the dense weight."""
+        shape, *rest = view or (form.shape,)
+        self = tensor_without_data(cls, shape, dtype, codes.device, *rest)
+        self.codes, self.form = codes, form
+        return self
+
+    @classmethod
+    def of(cls, weight: Tensor, form: Form) -> "CodedWeight | None":
+        """None for numbers that 8 bits cannot hold."""
+        codes = coding.encode(weight, form)
+        return cls.around(codes, form, weight.dtype) if coding.is_finite(codes, form) else None
+
+    @classmethod
+    def stored(cls, codes: Tensor, like: Tensor, name: str) -> Any:
+        """From the bytes of a state dict, in the shape and float type of another tensor."""
+        codes = codes if codes.is_contiguous() and codes.data_ptr() % 4 == 0 else codes.clone()
+        return cls.around(codes, checked_form(codes, like.shape, name), like.dtype)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.shape == self.form.shape and self.is_contiguous() and not self.storage_offset()
+
+    def matrix_codes(self, transposed: bool) -> Tensor | None:
+        """If this is one whole matrix, whose outputs are its last axis where it is transposed."""
+        form, order = self.form, -1 if transposed else 1
+        strides = (1, form.outputs) if form.transposed else (form.inputs, 1)
+        if self.shape[::order] != form[:2] or self.stride()[::order] != strides:
+            return None
+        if not form.experts:
+            return self.codes
+        index, rest = divmod(int(self.storage_offset()), form.outputs * form.inputs)
+        return None if rest else self.codes.view(form.experts, -1)[index]
+
+    def decoded(self, rows: Tensor | None = None) -> Tensor:
+        form = [int(x) for x in self.form]
+        dense: Tensor = torch.ops.attn8.decode.default(self.codes, form, self.dtype, rows)
+        return dense if rows is not None or self.is_whole else dense.as_strided(*_view_of(self))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, name = kwargs or {}, operator_name(func)
+        if (out := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return out  # Inference mode hands composite operators over whole.
+        if any(type(x) is CodedWeight for x in _flat(written_arguments(func, args, kwargs))):
+            return _write(func, args, kwargs)
+        own = args[0] if args and type(args[0]) is CodedWeight else None
+        if own is not None and func.is_view:
+            out = own._view(func, args[1:], kwargs)
+        elif own is not None and name == "_to_copy":
+            out = own._copy(kwargs.get("dtype") or own.dtype, kwargs)
+        elif own is not None and name in ("embedding", "index", "index_select"):
+            out = own._rows(name, args[1:])
+        else:
+            out = cls.run_product(name, args, kwargs)
+        return func(*tree_map(decoded, args), **tree_map(decoded, kwargs)) if out is None else out
+
+    def _view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if type(self.codes) is not Tensor and operator_name(func) not in _TRACED_VIEWS:
+            return None
+        dense = torch.empty(self.form.shape, dtype=self.dtype, device="meta")
+        found = func(dense.as_strided(*_view_of(self)), *args, **kwargs)
+        if any(x.dtype != self.dtype for x in _flat([found])):
+            return None
+        with torch.inference_mode(self.is_inference()):
+            out = tree_map(
+                lambda x: self.around(self.codes, self.form, x.dtype, _view_of(x)), found
+            )
+            return with_aliasing_of(func, (self, *args), kwargs, out)
+
+    def _copy(self, dtype: torch.dtype, options: dict[str, Any]) -> Any:
+        if not self.is_whole or dtype not in (*DTYPES, torch.float64):
+            return None
+        device, is_async = options.get("device") or self.device, options.get("non_blocking", False)
+        return self.around(
+            self.codes.to(device, non_blocking=is_async, copy=True), self.form, dtype
+        )
+
+    def _rows(self, name: str, args: Any) -> Tensor | None:
+        if name == "index_select":
+            rows = args[1] if args[0] == 0 else None
+        else:
+            rows = args[0] if name == "embedding" else args[0][0] if len(args[0]) == 1 else None
+        is_table = self.is_whole and not (self.form.experts or self.form.transposed)
+        if not is_table or rows is None or rows.dtype not in (torch.int64, torch.int32):
+            return None
+        flat = rows.flatten().to(self.device)
+        flat = flat.where(flat >= 0, flat + len(self)) if name == "index" else flat
+        shape = flat.shape if name == "index_select" else rows.shape
+        return self.decoded(flat).view(*shape, self.form.inputs)
+
+    def _store(self, dense: Tensor, before: Tensor) -> None:
+        if self.is_meta:
+            return
+        is_changed = dense != before
+        if is_changed.sum() > _SHARE_FOR_A_NEW_GRID * dense.numel():
+            codes = coding.encode(dense, self.form, self._signs().roll(1))
+        else:
+            codes = coding.encode_changes(self.codes, self.form, dense, is_changed)
+        if not coding.is_finite(codes, self.form):
+            raise ValueError(_NOT_FINITE)
+        self.codes.copy_(codes)
+
+    @property
+    def data(self) -> Tensor:
+        return _data.__get__(self)  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        if not (type(new) is CodedWeight and new.is_whole):
+            if new.ndim != self.ndim or new.dtype not in (*DTYPES, torch.float64):
+                raise ValueError(
+                    f"a weight in 8 bits cannot become {new.dtype} of shape {tuple(new.shape)}; "
+                    "call attn8.remove first"
+                )
+            floats, form = decoded(new), Form.of(new, *self.form[2:4])
+            signs = None if self.is_meta else self._signs().roll(1).to(new.device)
+            codes = coding.encode(floats, form, signs)
+            if not coding.is_finite(codes, form):
+                raise ValueError(_NOT_FINITE)
+            new = self.around(codes, form, new.dtype)
+        _data.__set__(self, new)
+        self.codes, self.form = new.codes, new.form
+
+    def _signs(self) -> Tensor:
+        return self.form.parts(self.codes[: self.form.matrix_bytes]).gains[:SLICE].sign()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.decoded().numpy(force=force)
+        array.flags.writeable = False  # A write would not reach the codes.
+        return array
+
+    def tolist(self) -> Any:
+        return self.decoded().tolist()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        raise BufferError("a weight in 8 bits has no floats to share; pass weight.clone()")
+
+    def data_ptr(self) -> int:
+        """It tells weights apart, but is no valid address: there are no floats to read."""
+        return 0 if self.is_meta else self.codes.data_ptr() | 1 << 62
+
+    def share_memory_(self) -> "CodedWeight":
+        self.codes.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.codes.is_shared()  # type: ignore[no-any-return]
+
+    def pin_memory(self, *args: Any) -> Any:
+        return self.around(self.codes.pin_memory(*args), self.form, self.dtype, _view_of(self))
+
+    def is_pinned(self, *args: Any) -> bool:
+        return self.codes.is_pinned(*args)
+
+    def record_stream(self, stream: Any) -> None:
+        self.codes.record_stream(stream)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"CodedWeight(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["codes"], (tuple(self.form), self.dtype, self.storage_offset())
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, about: Any, shape: Any, strides: Any) -> Any:
+        form, dtype, offset = about
+        view = None if shape is None else (shape, strides, offset)
+        return CodedWeight.around(inner["codes"], Form(*form), dtype, view)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        state = {"form": self.form._asdict(), "dtype": self.dtype, "view": _view_of(self)}
+        state |= {"is_parameter": isinstance(self, nn.Parameter), "trains": self.requires_grad}
+        return reduced("weight", state, self.codes)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        load, (state, codes) = self.__reduce_ex__(None)
+        return load(state, copy.deepcopy(codes, memo))
+
+
+def _rebuild(state: dict[str, Any], codes: Tensor) -> Any:
+    weight = CodedWeight.around(codes, Form(**state["form"]), state["dtype"], state["view"])
+    return nn.Parameter(weight, state["trains"]) if state["is_parameter"] else weight
+
+
+def decoded(x: Any) -> Any:
+    return x.decoded() if type(x) is CodedWeight else x
+
+
+def _view_of(x: Tensor) -> tuple[Any, Any, Any]:
+    return tuple(x.shape), x.stride(), x.storage_offset()
+
+
+def _flat(items: list[Any]) -> list[Any]:
+    return [y for x in items for y in (x if isinstance(x, list | tuple) else (x,))]
+
+
+def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name, written = operator_name(func), _flat(written_arguments(func, args, kwargs))
+    if torch.Tag.inplace_view in func.tags or name in ("resize_", "set_"):
+        raise RuntimeError(f"a weight in 8 bits takes no {name}; call attn8.remove first")
+    if name == "copy_" and type(args[1]) is CodedWeight and args[0].form == args[1].form:  # noqa: SIM102
+        if args[0].is_whole and args[1].is_whole:
+            args[0].codes.copy_(args[1].codes)
+            return args[0]
+    targets = {id(x): x for x in written if type(x) is CodedWeight}
+    before = {key: x.around(x.codes, x.form, x.dtype).decoded() for key, x in targets.items()}
+    after = {key: x.clone() for key, x in before.items()}
+    views = {key: after[key].as_strided(*_view_of(x)) for key, x in targets.items()}
+
+    def plain(x: Any) -> Any:
+        return views[id(x)] if id(x) in views else decoded(x)
+
+    out = func(*tree_map(plain, args), **tree_map(plain, kwargs))
+    for key, x in targets.items():
+        x._store(after[key], before[key])
+    owners = {id(view): targets[key] for key, view in views.items()}
+    return tree_map(lambda x: owners.get(id(x), x), out)
+
+
+def _decode(codes: Tensor, form: list[Any], dtype: torch.dtype, rows: Tensor | None) -> Tensor:
+    if rows is None:
+        return coding.decode_whole(codes, Form(*form), dtype)
+    return coding.decode(codes, Form(*form), dtype, rows)
+
+
+def _fake_decode(codes: Tensor, form: list[Any], dtype: torch.dtype, rows: Tensor | None) -> Tensor:
+    shape = Form(*form).shape if rows is None else (rows.shape[0], Form(*form).inputs)
+    return codes.new_empty(shape, dtype=dtype)
+
+
+BUILDERS["weight"] = _rebuild
+_library.impl("decode", _decode, "CompositeExplicitAutograd")
+torch.library.register_fake("attn8::decode", _fake_decode, lib=_library)

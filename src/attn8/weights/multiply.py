@@ -1,0 +1,227 @@
+"""Runs one call of a linear layer, eagerly or as an operator."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+from attn8.backends.candidates import CANDIDATES
+from attn8.backends.cpu import NO_KERNELS, _native, machine
+from attn8.backends.cpu.backend import capsule
+from attn8.dispatch.caller import Caller
+from attn8.dispatch.decide import GRADIENTS, UNREMARKABLE, tracing_reason
+from attn8.dispatch.record import Call, note, recorders
+from attn8.spec.method import Method
+from attn8.spec.recipe import LINEAR_NOISE_LIMITS
+from attn8.torch_private import (
+    in_differentiated_function,
+    in_forward_differentiation,
+    is_fake,
+    is_traced,
+)
+from attn8.weights import coding, on_gpu
+from attn8.weights.coded import CodedWeight
+from attn8.weights.decide import (
+    FEWEST_TOKENS_TO_CHECK,
+    MOST_TOKENS_FOR_A_HEAD,
+    WRITABLE_BY_OTHERS,
+    Outcome,
+    why_decoded,
+    why_exact,
+)
+from attn8.weights.format import Form
+from attn8.weights.mirror import Mirror
+
+_PLAIN = (Tensor, torch.nn.Parameter, CodedWeight)
+UNNAMED = Caller()
+
+_library = torch.library.Library("attn8", "FRAGMENT")
+_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
+_REST = "ScalarType out_dtype, str precision, str? backend, Tensor? module"
+_library.define(
+    f"linear(Tensor x, Tensor weight, Tensor? bias, bool transposed, {_REST}, bool is_head=False) "
+    "-> Tensor",
+    tags=_TAGS,
+)
+_library.define(
+    f"coded_linear(Tensor x, Tensor codes, Tensor? bias, int[] form, {_REST}) -> Tensor", tags=_TAGS
+)
+
+
+class Product(NamedTuple):
+    """X W^T + b."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    transposed: bool = False  # Whether the weights are [in, out].
+    is_head: bool = False
+
+
+class _Checked(NamedTuple):
+    """A product whose tensors fit together."""
+
+    x: Tensor
+    weight: Tensor  # Floats, or the bytes of one matrix.
+    bias: Tensor | None
+    form: Form
+    dtype: torch.dtype
+
+
+def multiply(product: Product, method: Method, caller: Caller) -> Tensor | None:
+    """The output, or None if the layer is to run itself."""
+    x, weight, bias, transposed, is_head = product
+    traced = is_traced()
+    reason = tracing_reason() if traced else None
+    if reason := reason or _why_out_of_reach(x, weight, bias, traced):
+        if caller is not UNNAMED:
+            caller.warn(reason)
+        if not traced and recorders.open:
+            note(Call("torch", "exact", reason, None, (), (), (), caller.name, "linear"))
+        return None
+    if (dtype := _output_dtype(x, weight, bias, transposed)) is None:
+        return None  # For torch's own error.
+    outputs = weight.shape[transposed]
+    if bias is not None and (bias.ndim != 1 or bias.shape[0] != outputs):
+        out = multiply(product._replace(bias=None), method, caller)
+        fits = out is not None and bias.ndim <= out.ndim
+        return out.add_(bias) if out is not None and fits else None
+    if type(weight) is CodedWeight:
+        codes, form = weight.matrix_codes(transposed), weight.form
+        if codes is None:
+            return None
+        if not traced:
+            return _run(_Checked(x, codes, bias, form, dtype), method, caller)
+        operator, given = torch.ops.attn8.coded_linear, (x, codes, bias, [int(y) for y in form])
+    elif not traced:
+        form = Form(outputs, x.shape[-1], transposed, is_head)
+        return _run(_Checked(x, weight, bias, form, dtype), method, caller)
+    else:
+        operator, given = torch.ops.attn8.linear, (x, weight, bias, transposed)  # type: ignore[assignment]
+    caller.note_traced_call()
+    # A CPU tensor among a GPU graph's inputs would keep it from being captured.
+    tag = caller.tag if x.is_cpu and caller is not UNNAMED else None
+    last = (True,) if is_head and type(weight) is not CodedWeight else ()
+    return operator.default(*given, dtype, method.precision, method.backend, tag, *last)  # type: ignore[no-any-return]
+
+
+def _output_dtype(x: Tensor, weight: Tensor, bias: Any, transposed: bool) -> torch.dtype | None:
+    device = x.device
+    if weight.device != device or (bias is not None and bias.device != device) or weight.ndim != 2:
+        return None
+    if not (x.ndim and x.is_floating_point() and x.shape[-1] == weight.shape[not transposed]):
+        return None
+    if torch.is_autocast_enabled(device.type) and weight.dtype != torch.float64:
+        return torch.get_autocast_dtype(device.type)
+    return x.dtype if x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype) else None
+
+
+def _why_out_of_reach(x: Tensor, weight: Tensor, bias: Tensor | None, traced: bool) -> str | None:
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    for tensor in tensors:
+        is_plain = type(tensor) in _PLAIN[: 2 + (tensor is weight)] or (traced and is_fake(tensor))
+        if not is_plain or tensor.is_nested or tensor.layout != torch.strided:
+            return "its linear layers take no nested, sparse or subclassed tensor"
+        if not tensor.is_cpu and tensor.device.type not in CANDIDATES:
+            return f"its linear layers do not run on {tensor.device.type}"
+    if (
+        (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        or in_forward_differentiation()
+        or (not traced and in_differentiated_function())
+    ):
+        return GRADIENTS
+    return None
+
+
+def _run(call: _Checked, method: Method, caller: Caller) -> Tensor | None:
+    """Float weights are left to their layer where 8 bits do not pay. Codes always give a result."""
+    x, weight, bias, form, dtype = call
+    is_coded, tokens = weight.dtype == torch.uint8, x.numel() // form.inputs
+    is_on_cpu = x.is_cpu and method.backend != "triton"
+    if form.centred and not is_coded and (tokens > MOST_TOKENS_FOR_A_HEAD or not is_on_cpu):
+        return None
+    rows = None  # The weights as [outputs, inputs].
+    if method.precision == "exact":
+        outcome = Outcome()
+    elif is_on_cpu:
+        outcome = _run_on_cpu(call, tokens, method)
+    else:
+        rows = (
+            coding.decode(weight, form, dtype)
+            if is_coded
+            else weight.T
+            if form.transposed
+            else weight
+        )
+        # The GPU's kernels do not centre a vocabulary.
+        outcome = Outcome() if form.centred else on_gpu.run(x, rows, bias, dtype, *method[:2])
+    if outcome.out is not None:
+        caller.linear_calls += 1
+        caller.notices.met_attention = True
+    elif outcome.reason not in UNREMARKABLE and caller is not UNNAMED:
+        caller.warn(outcome.reason or "")
+    if recorders.open:
+        shapes = (1, 1, tokens, form.inputs), (1, 1, form.outputs, form.inputs), ()
+        how = outcome.backend, "exact" if outcome.out is None else method.precision, outcome.reason
+        note(Call(*how, outcome.kernel, *shapes, caller.name, "linear", outcome.widened))
+    if outcome.out is None and is_coded:
+        return exact(
+            x, coding.decode(weight, form, dtype) if rows is None else rows, bias, False, dtype
+        )
+    return outcome.out
+
+
+def _run_on_cpu(call: _Checked, tokens: int, method: Method) -> Outcome:
+    if NO_KERNELS:
+        return Outcome(reason=NO_KERNELS)
+    (x, codes, bias, form, dtype), isa, floats = call, machine.selected(), None
+    if codes.dtype == torch.uint8:
+        if reason := why_decoded(tokens, x.dtype, isa, method.backend):
+            return Outcome(reason=reason)
+    elif reason := why_exact(tokens, form.outputs * form.inputs, dtype, isa, method.backend):
+        return Outcome(reason=reason)
+    else:
+        may_read = tokens >= FEWEST_TOKENS_TO_CHECK or method.backend == "cpu"
+        if (entry := Mirror.entry(call.weight, form, may_read)) is None:
+            return Outcome(reason=WRITABLE_BY_OTHERS)
+        if bias is not None and bias.untyped_storage() is call.weight.untyped_storage():
+            bias = bias.clone()  # Taking its address would count as a write to the weights.
+        codes, floats = entry.codes, to_dlpack(entry.floats)
+    out = x.new_empty((*x.shape[:-1], form.outputs), dtype=dtype)
+    widened = _native.linear(
+        isa, capsule(x if x.is_contiguous() else x.reshape(tokens, form.inputs)), capsule(codes),
+        floats, capsule(bias), to_dlpack(out), LINEAR_NOISE_LIMITS[method.precision],
+        machine.threads(),
+    )  # fmt: skip
+    return Outcome(out, None, "cpu", isa, widened)
+
+
+def exact(
+    x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dtype: torch.dtype
+) -> Tensor:
+    bias = None if bias is None else bias.to(weight.dtype)
+    with torch.autocast(x.device.type, enabled=False):
+        out = functional.linear(x.to(weight.dtype), weight.T if transposed else weight, bias)
+    return out.to(dtype)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, about: Any, *rest: Any) -> Tensor:
+    """Of both operators. `about` is the form of codes, or whether floats are transposed."""
+    dtype, precision, backend, tag, *is_head = rest
+    form = Form(*about) if isinstance(about, list) else Form.of(weight, about, any(is_head))
+    caller = _IN_GRAPHS if tag is None else Caller.of(tag)
+    out = _run(_Checked(x, weight, bias, form, dtype), Method(precision, backend), caller)
+    return (exact(x, weight, bias, about, dtype) if out is None else out).contiguous()
+
+
+def _fake_linear(x: Tensor, weight: Tensor, _: Any, about: Any, dtype: Any, *__: Any) -> Tensor:
+    outputs = about[0] if isinstance(about, list) else weight.shape[about]
+    return x.new_empty((*x.shape[:-1], outputs), dtype=dtype)
+
+
+_IN_GRAPHS = Caller()
+for _name in ("linear", "coded_linear"):
+    _library.impl(_name, _linear, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attn8::{_name}", _fake_linear, lib=_library)

@@ -1,0 +1,184 @@
+"""Converted models in transformers and diffusers, and the command that writes them."""
+
+import json
+import subprocess
+import sys
+
+import diffusers
+import pytest
+import torch
+import transformers
+from typer.testing import CliRunner
+
+import attn8
+import attn8.integrations.diffusers
+from attn8.cli import app
+from attn8.integrations.transformers import Attn8Config
+from attn8.numerics.metrics import relative_error
+from attn8.weights.coded import CodedWeight
+
+IDS = torch.randint(3, 200, (2, 9), generator=torch.Generator().manual_seed(0))
+SIZES = {"vocab_size": 200, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+KINDS = {
+    "llama": {"intermediate_size": 128, "tie_word_embeddings": True},
+    "gpt2": {},
+    "mixtral": {"intermediate_size": 64, "num_local_experts": 2, "num_key_value_heads": 2},
+    "bert": {"intermediate_size": 128, "is_decoder": True},
+}
+load = transformers.AutoModelForCausalLM.from_pretrained
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+def saved(folder, kind="llama"):
+    config = transformers.AutoConfig.for_model(kind, **SIZES | KINDS[kind])
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+def coded(model):
+    return [name for name, x in model.named_parameters() if type(x) is CodedWeight]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("while_loading", [False, True])
+def test_convert_save_and_load(kind, while_loading, tmp_path):
+    want = saved(tmp_path / "float", kind)(IDS).logits
+    options = {"quantization_config": Attn8Config()} if while_loading else {}
+    model = load(tmp_path / "float", **options)
+    got = (model if while_loading else attn8.convert(model))(IDS).logits
+    assert 0 < relative_error(got, want) < 0.04
+    model.save_pretrained(tmp_path / "coded", max_shard_size="40KB")
+    again = load(tmp_path / "coded")
+    assert torch.equal(again(IDS).logits, got)
+    assert coded(again) == coded(model)
+    assert type(again.get_output_embeddings().weight) is CodedWeight
+    assert attn8.stats(again).linear == attn8.stats(model).linear > 4
+    assert again.to(torch.bfloat16).float().dtype == torch.float32
+    attn8.remove(again).save_pretrained(tmp_path / "decoded")
+    assert "attn8" not in (tmp_path / "decoded" / "config.json").read_text()
+    assert relative_error(load(tmp_path / "decoded")(IDS).logits, want) < 0.04
+
+
+def test_options_are_stored_and_hold_under_another_class(tmp_path):
+    saved(tmp_path / "float")
+    settings = Attn8Config(skip="model.layers.0.mlp", precision="exact")
+    load(tmp_path / "float", quantization_config=settings).save_pretrained(tmp_path / "coded")
+    model = transformers.AutoModel.from_pretrained(tmp_path / "coded", dtype=torch.bfloat16)
+    with attn8.record() as calls:
+        assert model(IDS)[0].dtype == torch.bfloat16
+    assert not any("mlp" in name for name in [*coded(model), *(x.module for x in calls)])
+    assert attn8.stats(model).reasons == {"exact by choice": 1}
+    with pytest.raises(ValueError, match="matches no module"):
+        load(tmp_path / "float", quantization_config=Attn8Config(skip="nothing"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"intermediate_size": 192}, "has shape"),
+        ({"quantization_config": {"quant_method": "attn8", "version": 2}}, "upgrade attn8"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_gets_a_clear_error(change, message, tmp_path):
+    attn8.convert(saved(tmp_path)).save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+def test_without_attn8_a_checkpoint_raises(tmp_path):
+    attn8.convert(saved(tmp_path / "text")).save_pretrained(tmp_path / "text")
+    attn8.convert(flux()).save_pretrained(tmp_path / "flux")
+    program = """
+import diffusers, pytest, transformers
+pytest.raises(RuntimeError, transformers.AutoModel.from_pretrained, "text")
+pytest.raises(ValueError, diffusers.FluxTransformer2DModel.from_pretrained, "flux")
+"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 0
+
+
+def flux():
+    return diffusers.FluxTransformer2DModel(
+        num_layers=1, num_single_layers=1, attention_head_dim=64, num_attention_heads=2,
+        joint_attention_dim=64, pooled_projection_dim=64, axes_dims_rope=(16, 24, 24),
+    ).eval()  # fmt: skip
+
+
+def step(model):
+    image, text = torch.randn(2, 1, 8, 64, generator=torch.Generator().manual_seed(0))
+    ids = torch.zeros(8, 3)
+    return model(image, text, text[:, 0], torch.ones(1), ids, ids).sample
+
+
+@pytest.mark.parametrize("while_loading", [False, True])
+def test_diffusers_converts_saves_and_loads(while_loading, tmp_path):
+    (model := flux()).save_pretrained(tmp_path / "float")
+    want, settings = step(model), attn8.integrations.diffusers.Attn8Config(skip="x_embedder")
+    if while_loading:
+        model = type(model).from_pretrained(tmp_path / "float", quantization_config=settings)
+    else:
+        attn8.convert(model, skip="x_embedder")
+    assert 0 < relative_error(step(model), want) < 0.03
+    model.save_pretrained(tmp_path / "coded", max_shard_size="200KB")
+    again = type(model).from_pretrained(tmp_path / "coded")
+    assert torch.equal(step(again), step(model))
+    assert coded(again) == coded(model)
+    assert "x_embedder.weight" not in coded(again)
+    assert again.to(torch.bfloat16).dtype == torch.bfloat16
+    assert "quantization_config" not in attn8.remove(again).config
+
+
+@pytest.mark.parametrize("kind", ["block_level", "leaf_level"])
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_diffusers_offloads_groups(kind, on_disk, tmp_path):
+    want = step(model := attn8.convert(flux()))
+    options = {"offload_to_disk_path": str(tmp_path)} if on_disk else {}
+    model.enable_group_offload("cpu", offload_type=kind, num_blocks_per_group=1, **options)
+    assert torch.equal(step(model), want)
+    assert torch.equal(step(model), want)
+
+
+def convert(*arguments):
+    return CliRunner().invoke(app, ["convert", *map(str, arguments)], catch_exceptions=False)
+
+
+def test_the_command_keeps_the_other_files_and_gives_the_sizes(tmp_path):
+    want = attn8.convert(saved(tmp_path / "float"))(IDS).logits
+    (tmp_path / "float" / "1_Pooling").mkdir()
+    (tmp_path / "float" / "1_Pooling" / "config.json").write_text("{}")
+    assert "before" in convert(tmp_path / "float", tmp_path / "out").output
+    assert torch.equal(load(tmp_path / "out")(IDS).logits, want)
+    assert (tmp_path / "out" / "1_Pooling" / "config.json").is_file()
+    with pytest.raises(ValueError, match="already quantized"):
+        convert(tmp_path / "out", tmp_path / "twice")
+
+
+def test_the_command_converts_a_pipelines_denoiser(tmp_path):
+    (model := flux()).save_pretrained(tmp_path / "float" / "transformer")
+    (tmp_path / "float" / "model_index.json").write_text("{}")
+    convert(tmp_path / "float", tmp_path / "out")
+    again = type(model).from_pretrained(tmp_path / "out", subfolder="transformer")
+    assert torch.equal(step(again), step(attn8.convert(model)))
+
+
+@pytest.mark.parametrize("out", ["float", "float/inner", "link", "out/../float", "interrupted"])
+def test_the_command_loses_nothing_and_leaves_nothing(out, tmp_path, monkeypatch):
+    saved(tmp_path / "float")
+    (tmp_path / "link").symlink_to(tmp_path / "float")
+    before = {x: x.is_file() and x.read_bytes() for x in tmp_path.rglob("*")}
+
+    def fill_the_disk(self, folder, **_):
+        (folder / "model.safetensors").write_text("half")
+        raise OSError("no space left")
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", fill_the_disk)
+    with pytest.raises(OSError if out == "interrupted" else ValueError):
+        convert(tmp_path / "float", tmp_path / out)
+    assert {x: x.is_file() and x.read_bytes() for x in tmp_path.rglob("*")} == before
