@@ -58,7 +58,7 @@ endfunction()
 # With MODELLED, the x86 sets get no flags, because their instructions are software.
 function(attn8_add_sources target)
   foreach(name core/direct core/flash core/head core/linear core/pages core/problem
-      core/schedule core/statistics core/threads core/visibility core/weights
+      core/schedule core/stage core/statistics core/threads core/visibility core/weights
       tolerance/arranged
       tolerance/forecast tolerance/groups tolerance/prefixes tolerance/sample tolerance/selection
       tolerance/sorting tolerance/tolerance isa/registry isa/scalar)

@@ -74,4 +74,5 @@ NB_MODULE(_native, module) {
   bind_attention(module);
   bind_linear(module);
   bind_pages(module);
+  bind_stage(module);
 }

@@ -21,5 +21,6 @@ Threads torch_threads(int count);
 void bind_attention(nb::module_&);
 void bind_linear(nb::module_&);
 void bind_pages(nb::module_&);
+void bind_stage(nb::module_&);
 
 }  // namespace attn8

@@ -1,6 +1,7 @@
 // What the flash loop needs from an instruction set. A kernel allocates nothing and keeps no state.
 #pragma once
 
+#include "core/steps.h"
 #include "core/tiles.h"
 #include "core/weights.h"
 #include "tolerance/kernel.h"
@@ -60,6 +61,8 @@ struct Kernel {
 
   // Returns the sum over the rows of the variance that a page's codes put on a score.
   float (*attend_direct)(const DirectTile&, DirectRow* rows, int count, float* work);
+
+  void (*run_steps)(const Step*, int count, const StepContext&);
 
   LinearKernel linear;
   SparseKernel sparse;

@@ -12,6 +12,7 @@
 #include "kernels/pack_values.h"
 #include "kernels/products.h"
 #include "kernels/softmax.h"
+#include "kernels/steps.h"
 #include "kernels/write.h"
 
 namespace attn8 {
@@ -45,6 +46,7 @@ constexpr Kernel assemble() {
       .adjust = adjust,
       .write_output = write_output,
       .attend_direct = attend_direct,
+      .run_steps = run_steps,
       .linear = linear_kernel<Narrow>(),
       .sparse = kSparseKernel,
   };

@@ -157,6 +157,9 @@ def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> b
     return True
 
 
+storage_address: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+
+
 def users_of(x: torch.Tensor) -> tuple[int, int]:
     """How many tensors are on its storage, and how many holders it has itself."""
     return torch._C._storage_Use_Count(x.untyped_storage()._cdata) - 1, x._use_count()  # type: ignore[attr-defined]
@@ -213,6 +216,51 @@ def compile_with_inductor(
     return compile_fx(graph, inputs, config_patches=settings)
 
 
+class SymbolicShapes:
+    """Fake tensors whose sizes are symbols, and the conditions that code has put on those."""
+
+    def __init__(self) -> None:
+        from torch.fx.experimental import symbolic_shapes
+
+        self._library, self._sizes = symbolic_shapes, list[Any]()
+        self._shapes = symbolic_shapes.ShapeEnv()
+        self.mode = torch._subclasses.FakeTensorMode(shape_env=self._shapes)
+
+    def tensor(self, like: torch.Tensor, fixed_axes: int) -> torch.Tensor:
+        """Equal sizes get one symbol. Its last axes may be fixed, as sizes of one always are."""
+        from torch._dynamo.source import ConstantSource
+
+        shape: list[Any] = list(like.shape)
+        for axis, size in enumerate(like.shape[: like.ndim - fixed_axes]):
+            source = ConstantSource(f"size{len(self._sizes) + axis}")
+            symbol = self._shapes.create_symbol(size, source, self._library.DimDynamic.DUCK)
+            shape[axis] = self._shapes.create_symintnode(symbol, hint=size, source=source)
+        self._sizes += shape
+        with self.mode:
+            return torch.empty(shape, dtype=like.dtype, device="cpu")
+
+    def unknown_size(self) -> Any:
+        """Code that branches on it raises."""
+        with self._shapes.ignore_fresh_unbacked_symbols():
+            size = self._shapes.create_unbacked_symint()
+        torch._check(size >= 1)
+        return size
+
+    def test(self) -> Callable[[list[torch.Tensor]], bool]:
+        """Whether tensors, in place of those given so far, would have led the code the same way."""
+        fixed = [(i, x) for i, x in enumerate(self._sizes) if type(x) is int]
+        symbolic = [i for i, x in enumerate(self._sizes) if type(x) is not int]
+        text = self._shapes.produce_guards_expression([self._sizes[i] for i in symbolic])
+        code, names = compile(text or "True", "<guards>", "eval"), self._library.SYMPY_INTERP
+
+        def holds(tensors: list[torch.Tensor]) -> bool:
+            sizes = [size for x in tensors for size in x.shape]
+            given = {"L": {f"t{number}": sizes[i] for number, i in enumerate(symbolic)}}
+            return all(sizes[i] == x for i, x in fixed) and eval(code, names, given)
+
+        return holds
+
+
 def is_compile_shell(module: nn.Module) -> bool:
     """Whether this is what torch.compile(module) returns."""
     return "_orig_mod" in module._modules
@@ -230,8 +278,29 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+
+
+global_forward_hooks = (
+    nn.modules.module._global_forward_hooks,
+    nn.modules.module._global_forward_pre_hooks,
+)
+# A module's parameters and its buffers.
+tensors_by_name: Callable[[nn.Module], tuple[dict[str, Any], ...]] = attrgetter(
+    "_parameters", "_buffers"
+)
+# All that decides what calling it does, apart from its attributes.
+module_tables: Callable[[nn.Module], tuple[dict[Any, Any], ...]] = attrgetter(
+    "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"
+)
+MODULE_INTERNALS = (*vars(nn.Module()).keys() - {"training"}, REPLICATE)
+
+
+def empty_module(kind: type[nn.Module]) -> nn.Module:
+    module: nn.Module = object.__new__(kind)
+    nn.Module.__init__(module)
+    return module
 
 
 def is_replica(module: nn.Module) -> bool:

@@ -59,9 +59,10 @@ class Caller:
     def __init__(self, name: str | None = None, notices: Notices | None = None) -> None:
         self.name, self.notices = name, notices or Notices()
         self.low_precision = 0
-        # These two are counted under the interpreter's lock alone, for speed.
+        # These are counted under the interpreter's lock alone, for speed.
         self.short_calls: defaultdict[str, int] = defaultdict(int)
-        self.linear_calls = 0
+        self.linear_calls = self.block_calls = 0
+        self.unfused: defaultdict[str, int] = defaultdict(int)
         self.reasons: Counter[str] = Counter()
         key = os.urandom(_KEY_BYTES)  # A saved graph takes its tags to other processes.
         text = (name or "").encode().ljust(_TAG_BYTES - _KEY_BYTES, b"\0") + key
@@ -138,11 +139,16 @@ class Stats:
     linear: int = 0  # Calls of linear layers that ran in 8 bits.
     # With linear layers in 8 bits: the shares of the weights that stayed float, by the reason.
     float_weights: dict[str, float] = field(default_factory=dict)
+    blocks: int = 0  # Calls of blocks that ran fused.
+    unfused: dict[str, int] = field(default_factory=dict)  # Those that did not, by the reason.
 
     def __str__(self) -> str:
         lines = [f"{self.low_precision} attention calls in low precision, {self.exact} exact"]
         lines += [f"  {count}: {reason}" for reason, count in self.reasons.items()]
         lines += [f"{self.linear} linear calls in 8 bits"] * bool(self.linear)
+        if self.blocks or self.unfused:
+            lines.append(f"{self.blocks} calls of blocks fused, {sum(self.unfused.values())} not")
+            lines += [f"  {count}: {reason}" for reason, count in self.unfused.items()]
         if self.float_weights:
             lines.append(f"{sum(self.float_weights.values()):.1%} of the weights stayed float")
             lines += [f"  {share:.1%}: {reason}" for reason, share in self.float_weights.items()]
@@ -150,10 +156,13 @@ class Stats:
 
 
 def total(callers: Iterable[Caller]) -> Stats:
-    low_precision, linear, reasons = 0, 0, Counter[str]()
+    low_precision = linear = blocks = 0
+    reasons, unfused = Counter[str](), Counter[str]()
     with _lock:
         for caller in callers:
             low_precision += caller.low_precision
-            linear += caller.linear_calls
+            linear, blocks = linear + caller.linear_calls, blocks + caller.block_calls
             reasons += caller.reasons + Counter(caller.short_calls)
-    return Stats(low_precision, reasons.total(), dict(reasons.most_common()), linear)
+            unfused += Counter(caller.unfused)
+    exact, by_reason = reasons.total(), dict(reasons.most_common())
+    return Stats(low_precision, exact, by_reason, linear, {}, blocks, dict(unfused.most_common()))

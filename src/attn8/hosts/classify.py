@@ -1,5 +1,7 @@
 """What kind of runner a module needs. Nothing here changes a module."""
 
+from collections import Counter
+
 from torch import nn
 
 from attn8.hosts.patch import Role, has_own_forward, patch_of
@@ -17,6 +19,9 @@ WATCHED = "watched"  # Its own code may compute attention.
 UNWATCHED = "unwatched"  # It computes none, so interception is turned off inside it.
 UNWRAPPED = "unwrapped"  # It needs only a handler, which transformers' lookup of attention finds.
 
+_LISTS = (nn.ModuleList, nn.Sequential)
+_MOST_ATTENDING = 3  # Self-attention, cross-attention, and the block's own code.
+
 
 def classify_weights(module: nn.Module, use: Use, is_coded: bool) -> Role | None:
     """Of a module whose weights 8 bits suit. None if another library's forward is in the way."""
@@ -27,6 +32,27 @@ def classify_weights(module: nn.Module, use: Use, is_coded: bool) -> Role | None
     if use.kind == layers.OWN_CODE or (is_coded and not is_reached):
         return Role(PRODUCTS)
     return Role(HEAD if use.kind == layers.HEAD else LINEAR) if is_reached else None
+
+
+def blocks_among(modules: dict[str, nn.Module], roles: dict[str, Role]) -> list[str]:
+    """The items of lists that hold attention and linear layers in 8 bits, or else such a root."""
+    attending, multiplying = Counter[str](), Counter[str]()
+    for name, role in roles.items():
+        attends = role.asks or role.kind in (WATCHED, MULTI_HEAD)
+        for counts in [attending] * attends + [multiplying] * (role.kind == LINEAR):
+            parts = name.split(".")
+            counts.update({".".join(parts[:depth]) for depth in range(len(parts) + 1)})
+    root = next(iter(modules))
+    fitting = [x for x in modules if 0 < attending[x] <= _MOST_ATTENDING and multiplying[x] > 1]
+    items = [
+        x for x in fitting if isinstance(modules.get(x.rpartition(".")[0]), _LISTS) and x != root
+    ]
+    return items or [root] * (root in fitting)
+
+
+def as_block(role: Role | None) -> Role:
+    role = role or Role(UNWATCHED)
+    return role._replace(kind=UNWATCHED if role.kind == UNWRAPPED else role.kind, is_block=True)
 
 
 def classify(module: nn.Module, is_root: bool, is_under_watch: bool) -> Role | None:

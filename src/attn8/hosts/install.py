@@ -9,7 +9,16 @@ from torch.compiler import is_compiling
 
 from attn8.dispatch.caller import Caller, Notices
 from attn8.hosts import transformers
-from attn8.hosts.classify import OF_WEIGHTS, UNWRAPPED, WATCHED, classify, classify_weights
+from attn8.hosts.classify import (
+    ENCODER_LAYER,
+    OF_WEIGHTS,
+    as_block,
+    blocks_among,
+    UNWRAPPED,
+    WATCHED,
+    classify,
+    classify_weights,
+)
 from attn8.hosts.convert import has_coded_weights
 from attn8.hosts.modules import named_modules, roots, suited_linear_layers, tree
 from attn8.hosts.patch import (
@@ -21,7 +30,7 @@ from attn8.hosts.patch import (
     patch_of,
 )
 from attn8.hosts.policy import Policy
-from attn8.hosts.runners import RUNNERS, runner_for
+from attn8.hosts.runners import RUNNERS, run_block, runner_for
 from attn8.hosts.structure import Structure
 from attn8.hosts.tabular import tabpfn
 from attn8.spec.method import Method
@@ -97,7 +106,11 @@ def _wanted(
 def _update(root: nn.Module, prefix: str, installation: Installation) -> None:
     """Touches only the patches that differ, since other threads may be running the model."""
     modules = dict(tree(root, prefix))
-    for name, wanted in list(_wanted(modules, installation)):
+    roles = dict(_wanted(modules, installation))
+    for name in blocks_among(modules, {name: x[0] for name, x in roles.items() if x}):
+        if method := installation.policy.for_attention(name):
+            roles[name] = as_block((roles[name] or (None,))[0]), method
+    for name, wanted in roles.items():
         module, patch = modules[name], patch_of(modules[name])
         if has_coded_weights(module):
             state.add_hooks(module)
@@ -131,19 +144,19 @@ def _attends(role: Role) -> bool:
 
 
 def runner_of(patch: Patch, module: nn.Module) -> Forward:
-    runner = runner_for(RUNNERS[patch.role.kind], module)
-    if not patch.is_root:
-        return runner
-    patch.runner = runner
-    return runner_for(run_root, module)
+    role = patch.role
+    fuses = role.is_block and role.kind != ENCODER_LAYER  # That runner knows when it may.
+    runners = [run_root] * patch.is_root + [run_block] * fuses + [RUNNERS[role.kind]]
+    patch.runners = tuple(runner_for(runner, module) for runner in runners)
+    return patch.runners[0]
 
 
 def run_root(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
     handler = patch.handler
-    if handler is None or patch.runner is None:
+    if handler is None:
         return target.forward()(*args, **kwargs)
     if is_compiling():
-        result = patch.runner(patch, target, *args, **kwargs)
+        result = patch.runners[1](patch, target, *args, **kwargs)
         handler.caller.expect_attention()
         return result
     module = target.module()
@@ -151,7 +164,7 @@ def run_root(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
         with _updating:
             if patch_of(module) is patch and not is_replica(module):
                 _update(module, handler.caller.name or "", patch.installation)
-    result = patch.runner(patch, target, *args, **kwargs)
+    result = patch.runners[1](patch, target, *args, **kwargs)
     # Compiled parts may run graphs that another model compiled, and on a GPU they count no calls.
     if not (handler.caller.notices.met_attention or any(map(is_compiled, module.modules()))):
         handler.caller.expect_attention()

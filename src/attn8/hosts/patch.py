@@ -8,7 +8,7 @@ import inspect
 import types
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -33,6 +33,7 @@ class Installation:
     policy: Policy
     notices: Notices
     make_handler: Callable[[Method, Caller], Handler] = Handler
+    kinds: dict[Any, Any] = field(default_factory=dict)  # Of its fused blocks.
 
 
 class Role(NamedTuple):
@@ -42,6 +43,7 @@ class Role(NamedTuple):
     watches: bool = False  # Whether its own code can call SDPA.
     asks: bool = False  # Whether it asks transformers for an attention function.
     writes_out: bool = False  # Whether its name says that its products and softmax are attention.
+    is_block: bool = False  # Whether it may run fused.
 
 
 @dataclass(eq=False)
@@ -51,9 +53,8 @@ class Patch:
     handler: Handler | None  # None once removed, for a wrapper that another library has built upon.
     is_root: bool = False
     replaced: Forward | None = None  # The instance's own forward, if it had one.
-    # A root's: the runner of its role, and what the model was like when it was last classified.
-    runner: Forward | None = None
-    structure: Structure | None = None
+    runners: tuple[Forward, ...] = ()  # Each calls the next: a root's, a block's, its kind's.
+    structure: Structure | None = None  # A root's, as it was when it was last classified.
 
     def attach(self, module: nn.Module, runner: Forward | None) -> None:
         attributes = vars(module)
@@ -68,7 +69,7 @@ class Patch:
             attributes[REPLICATE] = target
         attributes["forward"] = Wrapper(runner, self, target)
 
-    def detach(self, module: nn.Module) -> Callable[[], None]:
+    def detach(self, module: nn.Module, keeps_state: bool = False) -> Callable[[], None]:
         """The function that it returns puts the same objects back."""
         attributes, names = vars(module), ["_attn8"]
         if type(attributes.get(REPLICATE)) is Target:
@@ -76,6 +77,8 @@ class Patch:
         if self.wraps(module):
             names.append("forward")
         taken = {name: attributes.pop(name) for name in names}
+        if type(wrapper := taken.get("forward")) is Wrapper and not keeps_state:
+            wrapper.args[1].state.clear()
         if "forward" in taken and self.replaced is not None:
             attributes["forward"] = self.replaced
         handler, self.handler = self.handler, None
@@ -103,7 +106,8 @@ class Target:
         self._class, self._attributes, self.fixed = type(module), vars(module), fixed
         self._namespaces = [vars(base) for base in self._class.__mro__]
         self.class_name = self._class.__name__
-        self._module = weakref.ref(module, functools.partial(_let_go, self._attributes))
+        self.state: dict[str, Any] = {}  # A runner's, which may refer to the attributes.
+        self._module = weakref.ref(module, functools.partial(_let_go, self._attributes, self.state))
 
     def module(self) -> Any:
         module = self._module()
@@ -134,7 +138,8 @@ class Target:
         return replica
 
 
-def _let_go(attributes: dict[str, Any], _: object) -> None:
+def _let_go(attributes: dict[str, Any], state: dict[str, Any], _: object) -> None:
+    state.clear()
     for name in ("forward", REPLICATE):
         attributes.pop(name, None)
 

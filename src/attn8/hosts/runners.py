@@ -16,7 +16,8 @@ from attn8.dispatch.record import note_short
 from attn8.hosts import classify
 from attn8.hosts.own_code import ProductFinder, grouped_experts
 from attn8.hosts.patch import Forward, Patch, Target, has_own_forward
-from attn8.hosts.torch_nn import call_encoder_layer, call_multi_head
+from attn8.hosts.torch_nn import call_encoder_layer, call_multi_head, with_one_mask
+from attn8.hosts.fusing import UNFUSED, run_fused
 from attn8.intercept.gate import why_not_watch
 from attn8.intercept.mode import Interceptor, run_under, run_with
 from attn8.torch_private import is_traced, mode_count, unfused_encoder_layer
@@ -82,6 +83,10 @@ def run_encoder_layer(patch: Patch, target: Target, /, *args: Any, **kwargs: Any
     def unfused(*given: Any, **options: Any) -> Any:
         if has_own_forward(layer):
             return watched(*given, **options)
+        is_block = patch.role.is_block and not is_compiling()
+        if is_block and (plain := with_one_mask(layer, given, options)):  # noqa: SIM102
+            if (out := run_fused(patch, target, plain, {})) is not UNFUSED:
+                return out
         return run_with(None, unfused_encoder_layer, (layer, *given), options)
 
     return call_encoder_layer(layer, handler, (forward, unfused, watched), args, kwargs)
@@ -117,6 +122,13 @@ def run_products(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> 
             f"{target.class_name} uses its weights in a way that it does not follow"
         )
     return result
+
+
+def run_block(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+    if patch.handler is not None and not is_compiling():  # noqa: SIM102
+        if (out := run_fused(patch, target, args, kwargs)) is not UNFUSED:
+            return out
+    return patch.runners[-1](patch, target, *args, **kwargs)
 
 
 RUNNERS: dict[str, Forward] = {

@@ -50,7 +50,7 @@ class Switch:
 
     def _detach(self) -> Steps:
         model = self._model
-        steps = [own.detach(x) for _, x in list(named_modules(model)) if (own := patch_of(x))]
+        steps = [own.detach(x, True) for _, x in list(named_modules(model)) if (own := patch_of(x))]
         if policy := estimators.policy_of(model):  # By then it may have loaded other networks.
             estimators.release(model)
             return [lambda: estimators.apply(model, policy)]

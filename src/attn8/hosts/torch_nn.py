@@ -4,6 +4,7 @@ The fused layer ignores overridden methods and replaced parts, and reads any mas
 The fused encoder zeroes its padding. attn8 needs the unfused path, but must give what torch would.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,13 +13,15 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from attn8.backends.cpu import NO_KERNELS
+from attn8.blocks.steps import UnfusableError
 from attn8.dispatch.caller import this_thread
 from attn8.dispatch.record import BY_CHOICE, note_short
 from attn8.hosts.patch import Forward, handler_of, has_own_forward
 from attn8.intercept.gate import why_not_follow, why_not_unfuse
 from attn8.intercept.handler import Handler
 from attn8.intercept.mode import NO_SUBCLASSES, run_with
-from attn8.torch_private import children_by_name, has_hooks
+from attn8.torch_private import children_by_name, forward_hooks
+from attn8.torch_private import unfused_encoder_layer as unfused_encoder_layer
 from attn8.weights.coded import CodedWeight
 
 Layer = nn.TransformerEncoderLayer
@@ -86,6 +89,74 @@ def call_encoder_layer(
         return torch.nested.as_nested_tensor(items)
     args, kwargs = _as_the_fused_layer_reads(layer, args, kwargs)
     return unfused(*args, **kwargs)
+
+
+def is_plain_self_attention(module: Any) -> bool:
+    return (
+        type(module).forward is nn.MultiheadAttention.forward
+        and module.in_proj_weight is not None
+        and module.bias_k is None
+        and not module.add_zero_attn
+    )
+
+
+def projections(module: Any, name: str) -> dict[str, tuple[Tensor, Tensor | None]]:
+    """The weights and biases that `self_attention` multiplies with."""
+    return {
+        f"{name}.in_proj": (module.in_proj_weight, module.in_proj_bias),
+        f"{name}.out_proj": (module.out_proj.weight, module.out_proj.bias),
+    }
+
+
+def self_attention(
+    module: Any, name: str, linear: Callable[[str, Tensor], Tensor], query: Tensor, key: Tensor,
+    value: Tensor, key_padding_mask: Any = None, need_weights: bool = True, attn_mask: Any = None,
+    average_attn_weights: bool = True, is_causal: bool = False,
+) -> tuple[Tensor, None]:  # fmt: skip
+    """nn.MultiheadAttention with its projections apart, for a fused block. Masks have four axes."""
+    if (
+        need_weights
+        or not (query is key is value and module.batch_first)
+        or key_padding_mask is not None
+    ):
+        raise UnfusableError("its nn.MultiheadAttention is not plain self-attention, batch first")
+    if (attn_mask is None and is_causal) or (attn_mask is not None and attn_mask.ndim != 4):
+        raise UnfusableError("its nn.MultiheadAttention has a mask")
+    parts = linear(f"{name}.in_proj", query).chunk(3, -1)
+    heads = [x.unflatten(-1, (module.num_heads, -1)).transpose(1, 2) for x in parts]
+    out = functional.scaled_dot_product_attention(
+        *heads, attn_mask, module.dropout * module.training
+    )
+    return linear(f"{name}.out_proj", out.transpose(1, 2).flatten(2)), None
+
+
+def with_one_mask(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Any] | None:
+    """A stock encoder layer's input, and what its masks add to the scores. None if it is unusual."""
+    given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+    source, mask, padding, is_causal = map(given.get, _ARGUMENTS)
+    if (
+        given.keys() - _ARGUMENTS
+        or type(source) not in _PLAIN
+        or source.is_nested
+        or source.ndim != 3
+    ):
+        return None
+    (batch, tokens, _), terms = source.shape, []
+    if (is_causal and mask is None) or (mask is not None and mask.shape != (tokens, tokens)):
+        return None
+    if padding is not None and padding.shape != (batch, tokens):
+        return None
+    if is_causal and padding is None:  # torch then goes by the hint.
+        mask = torch.ones_like(mask, dtype=torch.bool).triu(1)
+    for x in (
+        mask if mask is None else mask[None, None],
+        padding if padding is None else padding[:, None, None],
+    ):
+        if x is not None:
+            terms.append(
+                x if x.is_floating_point() else source.new_zeros(x.shape).masked_fill(x, -torch.inf)
+            )
+    return source, (sum(terms[1:], terms[0]) if terms else None)
 
 
 def _first_input(args: Any, kwargs: dict[str, Any]) -> Any:
@@ -179,7 +250,7 @@ def would_fuse(layer: Any, source: Any) -> bool:
         or not layer.activation_relu_or_gelu
         or layer.norm1.eps != layer.norm2.eps
         or torch.is_autocast_enabled()
-        or any(map(has_hooks, layer.modules()))
+        or any(map(forward_hooks, layer.modules()))
     ):
         return False
     tensors = [source, *layer.parameters()]

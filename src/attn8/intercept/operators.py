@@ -44,6 +44,9 @@ _SPELLINGS |= {
     "join": "cat concat stack",
     "split": "chunk split unbind",
     "expand": "expand",
+    "pow": "pow __pow__ square",
+    **{name: name for name in ("sqrt", "rsqrt", "sigmoid", "silu", "gelu", "relu")},
+    **{name: name for name in ("layer_norm", "rms_norm")},
 }
 _IN_PLACE = {
     "add": "add_ iadd __iadd__",

@@ -56,7 +56,7 @@ class _OldPatch(Patch):
         vars(self).update(vars(Patch(installation, role, handler, is_root, state["replaced"])))
         _connect_hosts()
 
-    def detach(self, module: nn.Module) -> Callable[[], None]:
+    def detach(self, module: nn.Module, keeps_state: bool = False) -> Callable[[], None]:
         attributes = vars(module)
         remove_pre_hook(module, keep_unfused)
         if "_attn8_config" in attributes:
@@ -66,7 +66,7 @@ class _OldPatch(Patch):
                 if name not in type(current).sub_configs and not is_the_name:
                     vars(original)[name] = setting
             attributes["config"] = original
-        return super().detach(module)
+        return super().detach(module, keeps_state)
 
 
 def _role(state: State) -> Role:

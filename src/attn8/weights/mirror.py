@@ -38,6 +38,8 @@ class Entry:
 class Mirror:
     """Of one storage. All of attn8's ways of noticing writes to float weights are here."""
 
+    changes = 0  # Counts the times that any weight has been marked or forgotten.
+
     def __init__(self) -> None:
         self._entries: dict[tuple[Any, ...], Entry] = {}
         self._epoch, self._address = 0, 0
@@ -60,6 +62,7 @@ class Mirror:
             if not (self._is_marked and is_unwritten(weight)):
                 self._epoch += 1
                 self._is_marked = self._mark(weight, storage)
+                cls.changes += self._is_marked
             return self._compared(weight, form, key) if self._is_marked or may_read else None
 
     @classmethod
@@ -70,6 +73,7 @@ class Mirror:
         with _lock:
             if (self := _mirrors.pop(storage := weight.untyped_storage(), None)) is None:
                 return
+            cls.changes += 1
             storage.data_ptr()  # This clears the mark.
             vars(storage).pop("resize_", None)
             is_ours = self._mapping is not None and self._address == storage.data_ptr()

@@ -97,3 +97,28 @@ def linear(
     threads: int,
 ) -> int: ...
 def checksum(bytes: _Capsule, threads: int) -> int: ...
+def attend_short(
+    isa: str,
+    query: _Capsule,
+    key: _Capsule,
+    value: _Capsule,
+    mask: _Capsule | None,
+    is_causal: bool,
+    scale: float,
+    out: _Capsule,
+    threads: int,
+) -> None: ...
+def are_unchanged(containers: list[Any], contents: list[Any]) -> bool: ...
+
+class Stage:
+    def __init__(
+        self,
+        isa: str,
+        steps: Sequence[Any],
+        sizes: tuple[int, int],
+        layers: Sequence[tuple[_Capsule, _Capsule | None, _Capsule | None, float]],
+        weights: Sequence[_Capsule],
+    ) -> None: ...
+    def run(
+        self, tensors: Sequence[_Capsule], batch: int, tokens: int, threads: int
+    ) -> list[int]: ...

@@ -49,6 +49,8 @@ def route(
     name: str, host: Callable[..., Any], is_eager: bool, /, module: Any, *args: Any, **kwargs: Any
 ) -> Any:
     handler = handler_of(module)
+    if handler is None and (traced := getattr(module, "__dict__", {}).get("_attn8_attend")):
+        return traced(name, host, is_eager, args, kwargs)  # Its block is being fused.
     if len(args) == 4 and type(args[1]) is CachedTensor:
         args[1].reading.queries = args[0], kwargs.get("scaling")
     if name in _unchecked_names:

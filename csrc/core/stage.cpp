@@ -1,0 +1,139 @@
+#include "core/stage.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "core/buffer.h"
+#include "core/float_mode.h"
+
+namespace attn8 {
+namespace {
+
+// With fewer tokens each, threads that read all the weights would wait for memory.
+constexpr int64_t kFewestTokensPerThread = 32;
+// Of tokens that all threads share, which bounds the scratch memory.
+constexpr int64_t kMostSharedTokens = 256;
+// Under this many floats, a second thread costs more than it saves.
+constexpr int64_t kFewestFloatsToShare = 1 << 13;
+// Lets a step read or write a whole vector past its end, and keeps rows out of one cache set.
+constexpr int kSpareFloats = 3 * kRowAlign;
+
+void require(bool holds) {
+  if (!holds) throw std::invalid_argument("a step of a fused block is out of bounds");
+}
+
+}  // namespace
+
+// Consecutive tokens of the flattened batch, with their rows.
+struct Stage::Tile {
+  const TokenTensor* tensors;
+  int64_t tokens_per_item, first, count;
+  float* rows;
+};
+
+Stage::Stage(const Kernel& kernel, std::vector<Step> steps, std::array<int, kAreas> sizes,
+             std::vector<Linear> layers, std::vector<Matrix> weights)
+    : kernel_(kernel),
+      steps_(std::move(steps)),
+      sizes_{round_up(sizes[0], kRowAlign) + kSpareFloats, sizes[1] + kSpareFloats},
+      layers_(std::move(layers)),
+      weights_(std::move(weights)) {
+  require(sizes[0] >= 0 && sizes[1] >= 0);
+  for (const Step& step : steps_) {
+    const auto holds = [&](const Place& x, int64_t width) {
+      require(x.area >= 0 && x.area < kAreas);
+      require(x.offset >= 0 && x.group_stride >= 0);
+      require(x.offset + int64_t{step.groups - 1} * x.group_stride + width <= sizes[x.area]);
+    };
+    require(step.op >= Op::kLinear && step.op < Op::kCount && step.groups > 0 && step.width > 0);
+    require(step.index >= 0);
+    if (step.op == Op::kLinear) {
+      require(step.index < std::ssize(layers_) && step.out.area + step.a.area == kOfToken);
+      holds(step.a, layers_[step.index].codes.inputs);
+      holds(step.out, layers_[step.index].codes.outputs);
+      continue;
+    }
+    const bool is_binary = step.op >= Op::kAdd;
+    holds(step.out, step.op == Op::kStore ? 0 : step.op == Op::kMean ? 1 : step.width);
+    holds(step.a, step.op < Op::kStore || step.op == Op::kFill ? 0
+                  : is_binary && !step.a.stride                ? 1
+                                                               : step.width);
+    holds(step.b, !is_binary ? 0 : step.a.stride && !step.b.stride ? 1 : step.width);
+    require(step.op != Op::kLoadWeight || step.index < std::ssize(weights_));
+  }
+}
+
+void Stage::run_rows(const Tile& tile, int first_step, int last_step, int64_t first,
+                     int64_t last) const {
+  const FloatMode mode(Subnormals::kFlush);
+  thread_local Buffer<float> own;
+  own.resize(sizes_[kOfThread]);
+  StepContext context{{tile.rows, own.data()}, 0, 0, tile.tensors, weights_.data()};
+  for (; first_step < last_step && steps_[first_step].is_constant; ++first_step) {
+    kernel_.run_steps(&steps_[first_step], 1, context);
+  }
+  for (int64_t row = first; row < last; ++row) {
+    context.areas[kOfToken] = tile.rows + row * sizes_[kOfToken];
+    context.batch = (tile.first + row) / tile.tokens_per_item;
+    context.token = (tile.first + row) % tile.tokens_per_item;
+    kernel_.run_steps(steps_.data() + first_step, last_step - first_step, context);
+  }
+}
+
+void Stage::run_tile(const Tile& tile, std::span<int64_t> widened, Threads threads) const {
+  const auto rows_at = [&](const Place& place) {
+    return Matrix{reinterpret_cast<char*>(tile.rows + place.offset), Dtype::kFloat32,
+                  4 * int64_t{sizes_[kOfToken]}, 4};
+  };
+  std::vector<LinearCall> calls;
+  for (int first = 0, last = first; first < std::ssize(steps_); first = last) {
+    if (steps_[first].op != Op::kLinear) {
+      int64_t floats = 0;
+      for (; last < std::ssize(steps_) && steps_[last].op != Op::kLinear; ++last) {
+        floats += tile.count * steps_[last].groups * steps_[last].width;
+      }
+      const int64_t parts =
+          floats < kFewestFloatsToShare ? 1 : std::min<int64_t>(tile.count, threads.members());
+      run_jobs(threads, parts, [&](int64_t part, int) {
+        run_rows(tile, first, last, tile.count * part / parts, tile.count * (part + 1) / parts);
+      });
+      continue;
+    }
+    // Layers that read one input cannot depend on each other.
+    calls.clear();
+    for (; last < std::ssize(steps_) && steps_[last].op == Op::kLinear &&
+           steps_[last].a.offset == steps_[first].a.offset;
+         ++last) {
+      const Step& step = steps_[last];
+      calls.push_back({&layers_[step.index], rows_at(step.a), rows_at(step.out)});
+    }
+    run_linear(kernel_, calls, tile.count, threads);
+    for (int i = first; i < last; ++i) widened[steps_[i].index] += calls[i - first].widened;
+  }
+}
+
+std::vector<int64_t> Stage::run(std::span<const TokenTensor> tensors, int64_t batch, int64_t tokens,
+                                Threads threads) const {
+  const int64_t count = batch * tokens, members = threads.members(), layers = layers_.size();
+  // A thread takes a tile through all the steps, so that it never leaves the cache.
+  const bool is_by_tile = count >= kFewestTokensPerThread * members;
+  const int64_t tiles =
+      is_by_tile ? ceil_div(count, kTile * members) * members : ceil_div(count, kMostSharedTokens);
+  std::vector<int64_t> widened(members * layers);
+  const auto run_one = [&](int64_t index, int member) {
+    // Whole register tiles, where that divides the work evenly enough.
+    const auto start = [&](int64_t i) { return i == tiles ? count : count * i / tiles / 4 * 4; };
+    const int64_t first = start(index), size = start(index + 1) - first;
+    thread_local Buffer<float> rows;
+    rows.resize(size * sizes_[kOfToken]);
+    run_tile({tensors.data(), tokens, first, size, rows.data()},
+             std::span(widened).subspan(member * layers, layers), is_by_tile ? Threads{} : threads);
+  };
+  if (is_by_tile) run_jobs(threads, tiles, run_one);
+  for (int64_t index = 0; !is_by_tile && index < tiles; ++index) run_one(index, 0);
+  for (int64_t i = layers; i < std::ssize(widened); ++i) widened[i % layers] += widened[i];
+  widened.resize(layers);
+  return widened;
+}
+
+}  // namespace attn8

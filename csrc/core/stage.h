@@ -1,0 +1,38 @@
+// The part of a fused block between two attention calls. A token's result depends on no other.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "core/linear.h"
+#include "core/steps.h"
+
+namespace attn8 {
+
+class Stage {
+ public:
+  // `sizes` are the floats of each area.
+  // Throws std::invalid_argument for anything that would lead outside an area.
+  Stage(const Kernel&, std::vector<Step>, std::array<int, kAreas> sizes, std::vector<Linear> layers,
+        std::vector<Matrix> weights);
+
+  // Returns the number of tokens that each layer has widened.
+  std::vector<int64_t> run(std::span<const TokenTensor>, int64_t batch, int64_t tokens,
+                           Threads) const;
+
+  const std::vector<Step>& steps() const { return steps_; }
+
+ private:
+  struct Tile;
+
+  void run_tile(const Tile&, std::span<int64_t> widened, Threads) const;
+  void run_rows(const Tile&, int first_step, int last_step, int64_t first, int64_t last) const;
+
+  const Kernel& kernel_;
+  std::vector<Step> steps_;
+  std::array<int, kAreas> sizes_;
+  std::vector<Linear> layers_;
+  std::vector<Matrix> weights_;
+};
+
+}  // namespace attn8

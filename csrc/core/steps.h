@@ -1,0 +1,64 @@
+// The steps of a fused block. Each works on one token at a time, in float32.
+#pragma once
+
+#include "core/rows.h"
+
+namespace attn8 {
+
+// attn8/blocks/steps.py lists them in the same order.
+enum class Op {
+  kLinear,  // The only one that takes many tokens at once.
+  kLoad,
+  kLoadWeight,
+  kStore,
+  kFill,
+  kCopy,
+  kSqrt,
+  kRsqrt,
+  kTanh,
+  kSigmoid,
+  kSilu,
+  kGelu,
+  kGeluTanh,
+  kRelu,
+  kMean,
+  kNormalize,  // Of each group.
+  kAdd,
+  kSub,
+  kMul,
+  kDiv,
+  kCount,
+};
+
+// A token has a row of its own. What no linear layer touches lies in one row for each thread.
+enum Area { kOfToken, kOfThread, kAreas };
+
+// Some groups of floats, such as a token's heads. A stride of zero repeats.
+struct Place {
+  int area, offset, group_stride, stride;
+};
+
+struct Step {
+  Op op;
+  int groups, width;
+  int index;     // Of its layer, tensor or weight.
+  float number;  // What it fills in, or a norm's epsilon.
+  Place out, a, b;
+  bool is_constant;  // The same for every token. These come first in a run of steps.
+};
+
+// [batch, token, column]. Strides are in bytes.
+struct TokenTensor {
+  Matrix first;
+  int64_t batch_stride;
+};
+
+// What a run of steps reads and writes for one token.
+struct StepContext {
+  float* areas[kAreas];
+  int64_t batch, token;
+  const TokenTensor* tensors;
+  const Matrix* weights;
+};
+
+}  // namespace attn8
