@@ -57,35 +57,6 @@ float attend_pages(const std::string& isa, const Tensor& query, const HeldTable&
   return run_direct(problem, outputs, torch_threads(threads));
 }
 
-// For a fused block, which wants each token's heads side by side in `out`.
-void attend_short(const std::string& isa, const Tensor& query, const Tensor& key,
-                  const Tensor& value, const std::optional<Tensor>& mask, bool is_causal,
-                  double scale, const nb::ndarray<float, nb::c_contig, nb::device::cpu>& out,
-                  int threads) {
-  Problem problem;
-  problem.kernel = &find_kernel(isa);
-  problem.query.values = array_of(query);
-  problem.key.values = array_of(key);
-  problem.value.values = array_of(value);
-  problem.scale = scale;
-  problem.mask = array_of(mask);
-  problem.right = is_causal ? 0 : kUnbounded;
-  problem.sequences = split_sequences(problem, {}, {});
-  check(problem);
-  const auto [batch, heads, tokens, _] = problem.query.values.shape;
-  const int64_t width = problem.value_width(), row = 4 * heads * width;
-  if (static_cast<int64_t>(out.nbytes()) != batch * tokens * row || !out.data()) {
-    throw std::invalid_argument("the output does not fit");
-  }
-  const Array rows{reinterpret_cast<char*>(out.data()),
-                   Dtype::kFloat32,
-                   {batch, heads, tokens, width},
-                   {tokens * row, 4 * width, row, 4},
-                   true};
-  const nb::gil_scoped_release unlocked;
-  run_direct(problem, {rows, {}}, torch_threads(threads));
-}
-
 }  // namespace
 
 void bind_pages(nb::module_& module) {
@@ -93,8 +64,6 @@ void bind_pages(nb::module_& module) {
       .def(nb::init<Bytes, const std::vector<int>&, int, bool>(), "data"_a, "bits"_a, "width"_a,
            "is_key"_a);
   nb::class_<HeldTable>(module, "PageTable").def(nb::init<nb::tuple>(), "items"_a);
-  module.def("attend_short", attend_short, "isa"_a, "query"_a, "key"_a, "value"_a, "mask"_a.none(),
-             "is_causal"_a, "scale"_a, "out"_a, "threads"_a);
   module.def("attend_pages", attend_pages, "isa"_a, "query"_a, "key_pages"_a, "value_pages"_a,
              "open_keys"_a, "open_values"_a, "out"_a, "threads"_a, "scale"_a, "mask"_a = nb::none(),
              "lse"_a = nb::none(), "softcap"_a = 0.0f, "sinks"_a = nb::none(),

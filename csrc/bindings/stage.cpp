@@ -11,11 +11,11 @@ namespace {
 
 using Optional = std::optional<AnyTensor>;
 using Numbers = std::array<int, 4>;
-// The op, groups, width and index; the number; the places; whether it is constant.
-using StepTuple = std::tuple<Numbers, float, Numbers, Numbers, Numbers, bool>;
+// The op, groups, width and index; the number; four places; what attention needs; is_constant.
+using StepTuple = std::tuple<Numbers, float, std::array<Numbers, 4>,
+                             std::tuple<int, int, bool, bool, bool>, bool>;
 // The codes, the float weights, the bias and the noise limit.
 using LayerTuple = std::tuple<Bytes, Optional, Optional, float>;
-using Tokens3 = nb::ndarray<nb::ro, nb::ndim<3>, nb::device::cpu>;
 
 // It keeps no tensor, so the caller must keep their memory where it is.
 void make_stage(Stage* self, const std::string& isa, const std::vector<StepTuple>& given,
@@ -24,9 +24,19 @@ void make_stage(Stage* self, const std::string& isa, const std::vector<StepTuple
   const auto place = [](const Numbers& x) { return Place{x[0], x[1], x[2], x[3]}; };
   std::vector<Step> steps;
   std::vector<Matrix> weights(weight_tensors.size());
-  for (const auto& [head, number, out, a, b, is_constant] : given) {
-    const Step step = steps.emplace_back(Step{static_cast<Op>(head[0]), head[1], head[2], head[3],
-                                              number, place(out), place(a), place(b), is_constant});
+  for (const auto& [head, number, at, attention, is_constant] : given) {
+    const auto [key_heads, mask, has_tensors, has_mask, is_causal] = attention;
+    const Step step = steps.emplace_back(Step{static_cast<Op>(head[0]),
+                                              head[1],
+                                              head[2],
+                                              head[3],
+                                              number,
+                                              place(at[0]),
+                                              place(at[1]),
+                                              place(at[2]),
+                                              place(at[3]),
+                                              {key_heads, mask, has_tensors, has_mask, is_causal},
+                                              is_constant});
     if (step.op == Op::kLoadWeight) {
       weights.at(step.index) = matrix_of(weight_tensors.at(step.index), 1, step.width);
     }
@@ -40,26 +50,24 @@ void make_stage(Stage* self, const std::string& isa, const std::vector<StepTuple
   new (self) Stage(find_kernel(isa), steps, sizes, layers, weights);
 }
 
-std::vector<int64_t> run_stage(const Stage& stage, const std::vector<Tokens3>& given, int64_t batch,
-                               int64_t tokens, int threads) {
-  std::vector<TokenTensor> tensors(given.size());
-  for (const Step& step : stage.steps()) {
-    if (step.op != Op::kLoad && step.op != Op::kStore) continue;
-    const Tokens3& x = given.at(step.index);
-    const Dtype dtype = dtype_of(x.dtype());
-    const auto size = [&](int axis) { return static_cast<int64_t>(x.shape(axis)); };
-    const auto stride = [&](int axis) {
-      return size(axis) > 1 ? x.stride(axis) * size_of(dtype) : 0;
-    };
-    const bool is_read = step.op == Op::kLoad;
-    if (size_of(dtype) == 1 || !x.data() || size(1) != tokens || size(2) != step.width ||
-        (size(0) != batch && !(is_read && size(0) == 1)) ||
-        !(is_read || size(2) == 1 || x.stride(2) == 1)) {
-      throw std::invalid_argument("a tensor does not fit its fused block");
-    }
-    char* const data = static_cast<char*>(const_cast<void*>(x.data()));
-    tensors[step.index] = {{data, dtype, stride(1), stride(2)}, stride(0)};
+// One of three axes has a single head.
+Array array_with_heads(const AnyTensor& x) {
+  if (x.ndim() != 3 && x.ndim() != 4) throw std::invalid_argument("a tensor has other axes");
+  Array array{
+      static_cast<char*>(const_cast<void*>(x.data())), dtype_of(x.dtype()), {1, 1, 1, 1}, {}, true};
+  for (size_t axis = 0; axis < x.ndim(); ++axis) {
+    const size_t own = axis + (axis > 0 && x.ndim() == 3);
+    array.shape[own] = x.shape(axis);
+    array.strides[own] = x.shape(axis) == 1 ? 0 : x.stride(axis) * size_of(array.dtype);
   }
+  if (!array.data) throw std::invalid_argument("a tensor has no storage");
+  return array;
+}
+
+std::vector<int64_t> run_stage(const Stage& stage, const std::vector<AnyTensor>& given,
+                               int64_t batch, int64_t tokens, int threads) {
+  std::vector<Array> tensors(given.size());
+  std::ranges::transform(given, tensors.begin(), array_with_heads);
   const nb::gil_scoped_release unlocked;
   return stage.run(tensors, batch, tokens, torch_threads(threads));
 }

@@ -136,15 +136,18 @@ void merge_row(const Problem& problem, const RowGroup& group, int r, const Parti
   double level = std::max<double>(-FLT_MAX, sink_logit);
   for (int64_t s = splits.begin; s < splits.end; ++s)
     level = std::max<double>(level, partials.level(s, r));
-  double mass = std::exp(sink_logit - level);
-  for (int64_t s = splits.begin; s < splits.end; ++s)
-    mass += partials.mass(s, r) * std::exp(partials.level(s, r) - level);
+  // The exponentials are much of a short call, and mostly of zero.
+  const auto gain = [&](int64_t s) {
+    return partials.level(s, r) == level ? 1 : std::exp(partials.level(s, r) - level);
+  };
+  double mass = sink ? std::exp(sink_logit - level) : 0;
+  for (int64_t s = splits.begin; s < splits.end; ++s) mass += partials.mass(s, r) * gain(s);
 
   const int64_t token = sequence.first_query + query.token;
   float* const out = outputs.out.matrix(sequence.index, query.head).floats(token);
   std::fill_n(out, problem.value_width(), 0.0f);
   for (int64_t s = splits.begin; s < splits.end && mass != 0; ++s) {
-    const float share = static_cast<float>(std::exp(partials.level(s, r) - level) / mass);
+    const float share = static_cast<float>(gain(s) / mass);
     const float* const sums = partials.sums(s, r);
     for (int c = 0, width = problem.value_width(); c < width; ++c) out[c] += share * sums[c];
   }
@@ -173,16 +176,20 @@ float run_direct(const Problem& problem, const Outputs& outputs, Threads threads
   }
   const Partials partials(splits, problem.value_width());
   std::vector<float> variances(splits + 1);
+  const bool are_whole = std::ranges::all_of(
+      problem.sequences, [](const Sequence& sequence) { return splits_of(sequence) == 1; });
+  const auto merge = [&](const RowGroup& group) {
+    for (int r = 0; r < group.count; ++r) merge_row(problem, group, r, partials, outputs);
+  };
   Team team(problem, threads);
   team.run(splits, [&](int64_t split, int) {
     const RowGroup& group =
         *std::prev(std::ranges::upper_bound(groups, split, {}, &RowGroup::first_partial));
     variances[split] =
         attend_split(problem, group, split - group.first_partial, partials, team.scratch());
+    if (are_whole) merge(group);
   });
-  team.run(groups.size(), [&](int64_t g, int) {
-    for (int r = 0; r < groups[g].count; ++r) merge_row(problem, groups[g], r, partials, outputs);
-  });
+  if (!are_whole) team.run(groups.size(), [&](int64_t g, int) { merge(groups[g]); });
   return std::sqrt(std::ranges::max(variances));
 }
 

@@ -18,6 +18,9 @@ constexpr int kPartsPerThread = 4;
 // Under this many products, a second thread costs more than it saves.
 constexpr int64_t kFewestProductsToShare = 1 << 15;
 constexpr int kWidenedAtOnce = 32;
+// A slice is loud if it has this many times the energy of most, of which there must be enough.
+constexpr float kLoudEnergy = 4;
+constexpr int kSlicesForEachLoudOne = 4;
 constexpr int kExactLogits = 64;
 // The packer writes whole vectors, and a matrix unit reads whole tiles.
 constexpr int kSpareItems = 32;
@@ -169,6 +172,49 @@ void multiply_in_two_planes(const Kernel& kernel, const LinearCall& call, const 
   }
 }
 
+// A few loud channels are the usual cause, and the floats of their slices are quick to read. Those
+// products then act as the bias of the other slices. Returns whether that has resolved the token.
+bool widen_loud_slices(const Kernel& kernel, const LinearCall& call, int64_t token,
+                       Threads threads) {
+  const Linear& layer = *call.layer;
+  const CodedMatrix& codes = layer.codes;
+  std::vector<float> x(codes.slices * kSlice), energies(codes.slices);
+  kernel.sample_row({call.in, codes.inputs}, token, x.data());
+  for (int c = 0; c < codes.inputs; ++c)
+    energies[c / kSlice] += std::pow(x[c] * codes.gains[c], 2.0f);
+  if (!std::isfinite(std::accumulate(energies.begin(), energies.end(), 0.0f))) return false;
+  std::vector<float> sorted = energies;
+  std::ranges::sort(sorted);
+  const float usual = sorted[codes.slices - 1 - codes.slices / kSlicesForEachLoudOne];
+  std::vector<int> loud;
+  for (int slice = 0; slice < codes.slices; ++slice) {
+    if (energies[slice] > kLoudEnergy * usual) loud.push_back(slice);
+  }
+  if (loud.empty()) return false;
+
+  std::vector<float> memory;
+  const Matrix exact = rows_in(memory, 1, codes.outputs);
+  if (layer.bias)
+    kernel.sample_row({layer.bias, static_cast<int>(codes.outputs)}, 0, memory.data());
+  run_jobs(threads, ceil_div(codes.outputs, kFloatChunk), [&](int64_t chunk, int) {
+    const int64_t first = chunk * kFloatChunk;
+    const int outputs = std::min<int64_t>(kFloatChunk, codes.outputs - first);
+    alignas(64) float sums[kFloatChunk];
+    for (const int slice : loud) {
+      kernel.linear.multiply_floats(&x[slice * kSlice], 1, layer.floats.from(first, slice * kSlice),
+                                    std::min(kSlice, codes.inputs - slice * kSlice), outputs, sums);
+      for (int j = 0; j < outputs; ++j) memory[first + j] += sums[j];
+    }
+  });
+  for (const int slice : loud) std::fill_n(&x[slice * kSlice], kSlice, 0.0f);
+  const Linear quiet{codes, {}, exact, layer.noise_limit};
+  const Matrix rest{reinterpret_cast<char*>(x.data()), Dtype::kFloat32, 0, 4};
+  const LinearCall again{&quiet, rest, call.out.from(token)};
+  std::vector<char> unresolved(1);
+  multiply(kernel, {&again, 1}, 1, threads, unresolved);
+  return !unresolved[0];
+}
+
 void widen(const Kernel& kernel, const LinearCall& call, std::span<const int64_t> chosen,
            Threads threads) {
   const CodedMatrix& codes = call.layer->codes;
@@ -230,6 +276,9 @@ void run_linear(const Kernel& kernel, std::span<LinearCall> calls, int64_t token
       if (unresolved[index * tokens + token]) chosen.push_back(token);
     }
     call.widened = chosen.size();
+    if (call.layer->floats && !call.layer->is_head) {
+      std::erase_if(chosen, [&](int64_t x) { return widen_loud_slices(kernel, call, x, threads); });
+    }
     for (size_t i = 0; i < chosen.size(); i += kWidenedAtOnce) {
       widen(kernel, call, {&chosen[i], std::min<size_t>(kWidenedAtOnce, chosen.size() - i)},
             threads);

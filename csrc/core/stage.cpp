@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "core/buffer.h"
+#include "core/direct.h"
 #include "core/float_mode.h"
 
 namespace attn8 {
@@ -26,6 +27,7 @@ void require(bool holds) {
 
 // Consecutive tokens of the flattened batch, with their rows.
 struct Stage::Tile {
+  std::span<const Array> arrays;
   const TokenTensor* tensors;
   int64_t tokens_per_item, first, count;
   float* rows;
@@ -53,8 +55,22 @@ Stage::Stage(const Kernel& kernel, std::vector<Step> steps, std::array<int, kAre
       holds(step.out, layers_[step.index].codes.outputs);
       continue;
     }
+    if (step.op == Op::kAttend) {
+      const int key_heads = step.attention.key_heads;
+      require(key_heads > 0 && step.out.area + step.a.area == kOfToken);
+      holds(step.out, step.width), holds(step.a, step.width);
+      for (const Place& x : {step.b, step.c}) {
+        require(
+            step.attention.has_tensors ||
+            (x.area == kOfToken && x.offset >= 0 && x.group_stride >= 0 &&
+             x.offset + int64_t{key_heads - 1} * x.group_stride + step.width <= sizes[kOfToken]));
+      }
+      continue;
+    }
     const bool is_binary = step.op >= Op::kAdd;
-    holds(step.out, step.op == Op::kStore ? 0 : step.op == Op::kMean ? 1 : step.width);
+    holds(step.out, step.op == Op::kStore || step.op == Op::kAppend ? 0
+                    : step.op == Op::kMean                          ? 1
+                                                                    : step.width);
     holds(step.a, step.op < Op::kStore || step.op == Op::kFill ? 0
                   : is_binary && !step.a.stride                ? 1
                                                                : step.width);
@@ -80,6 +96,35 @@ void Stage::run_rows(const Tile& tile, int first_step, int last_step, int64_t fi
   }
 }
 
+void Stage::attend(const Tile& tile, const Step& step, Threads threads) const {
+  const int64_t tokens = tile.tokens_per_item, batch = tile.count / tokens;
+  const int64_t row = 4 * int64_t{sizes_[kOfToken]};
+  const auto heads_at = [&](const Place& place, int heads) {
+    return Array{reinterpret_cast<char*>(tile.rows + place.offset),
+                 Dtype::kFloat32,
+                 {batch, heads, tokens, step.width},
+                 {tokens * row, 4 * int64_t{place.group_stride}, row, 4},
+                 true};
+  };
+  const auto given = [&](int index) {
+    require(index >= 0 && index < std::ssize(tile.arrays));
+    return tile.arrays[index];
+  };
+  const auto& own = step.attention;
+  Problem problem;
+  problem.kernel = &kernel_;
+  problem.query.values = heads_at(step.a, step.groups);
+  problem.key.values = own.has_tensors ? given(step.index) : heads_at(step.b, own.key_heads);
+  problem.value.values = own.has_tensors ? given(step.index + 1) : heads_at(step.c, own.key_heads);
+  problem.scale = step.number;
+  problem.mask = own.has_mask ? given(own.mask) : Array{};
+  problem.right = own.is_causal ? 0 : kUnbounded;
+  problem.sequences = split_sequences(problem, {}, {});
+  check(problem);
+  require(problem.value_width() == step.width);
+  run_direct(problem, {heads_at(step.out, step.groups), {}}, threads);
+}
+
 void Stage::run_tile(const Tile& tile, std::span<int64_t> widened, Threads threads) const {
   const auto rows_at = [&](const Place& place) {
     return Matrix{reinterpret_cast<char*>(tile.rows + place.offset), Dtype::kFloat32,
@@ -87,9 +132,13 @@ void Stage::run_tile(const Tile& tile, std::span<int64_t> widened, Threads threa
   };
   std::vector<LinearCall> calls;
   for (int first = 0, last = first; first < std::ssize(steps_); first = last) {
+    if (steps_[first].op == Op::kAttend) {
+      attend(tile, steps_[last++], threads);
+      continue;
+    }
     if (steps_[first].op != Op::kLinear) {
       int64_t floats = 0;
-      for (; last < std::ssize(steps_) && steps_[last].op != Op::kLinear; ++last) {
+      for (; last < std::ssize(steps_) && steps_[last].op > Op::kAttend; ++last) {
         floats += tile.count * steps_[last].groups * steps_[last].width;
       }
       const int64_t parts =
@@ -112,13 +161,36 @@ void Stage::run_tile(const Tile& tile, std::span<int64_t> widened, Threads threa
   }
 }
 
-std::vector<int64_t> Stage::run(std::span<const TokenTensor> tensors, int64_t batch, int64_t tokens,
+std::vector<TokenTensor> Stage::token_tensors(std::span<const Array> arrays, int64_t batch,
+                                              int64_t tokens) const {
+  std::vector<TokenTensor> tensors(arrays.size());
+  for (const Step& step : steps_) {
+    if (step.op != Op::kLoad && step.op != Op::kStore && step.op != Op::kAppend) continue;
+    require(step.index < std::ssize(arrays));
+    const Array& x = arrays[step.index];
+    const bool is_read = step.op == Op::kLoad;
+    const int64_t earlier = x.shape[2] - tokens;
+    if (size_of(x.dtype) == 1 || !x.data || (step.op == Op::kAppend ? earlier < 0 : earlier != 0) ||
+        x.shape[1] != step.groups || x.shape[3] != step.width ||
+        (x.shape[0] != batch && !(is_read && x.shape[0] == 1)) ||
+        !(is_read || step.width == 1 || x.strides[3] == size_of(x.dtype))) {
+      throw std::invalid_argument("a tensor does not fit its fused block");
+    }
+    tensors[step.index] = {x.matrix(0, 0, earlier), x.strides[0], x.strides[1]};
+  }
+  return tensors;
+}
+
+std::vector<int64_t> Stage::run(std::span<const Array> arrays, int64_t batch, int64_t tokens,
                                 Threads threads) const {
   const int64_t count = batch * tokens, members = threads.members(), layers = layers_.size();
+  const std::vector<TokenTensor> tensors = token_tensors(arrays, batch, tokens);
+  const bool attends = std::ranges::count(steps_, Op::kAttend, &Step::op) > 0;
   // A thread takes a tile through all the steps, so that it never leaves the cache.
-  const bool is_by_tile = count >= kFewestTokensPerThread * members;
-  const int64_t tiles =
-      is_by_tile ? ceil_div(count, kTile * members) * members : ceil_div(count, kMostSharedTokens);
+  const bool is_by_tile = !attends && count >= kFewestTokensPerThread * members;
+  const int64_t tiles = is_by_tile ? ceil_div(count, kTile * members) * members
+                        : attends  ? 1
+                                   : ceil_div(count, kMostSharedTokens);
   std::vector<int64_t> widened(members * layers);
   const auto run_one = [&](int64_t index, int member) {
     // Whole register tiles, where that divides the work evenly enough.
@@ -126,7 +198,7 @@ std::vector<int64_t> Stage::run(std::span<const TokenTensor> tensors, int64_t ba
     const int64_t first = start(index), size = start(index + 1) - first;
     thread_local Buffer<float> rows;
     rows.resize(size * sizes_[kOfToken]);
-    run_tile({tensors.data(), tokens, first, size, rows.data()},
+    run_tile({arrays, tensors.data(), tokens, first, size, rows.data()},
              std::span(widened).subspan(member * layers, layers), is_by_tile ? Threads{} : threads);
   };
   if (is_by_tile) run_jobs(threads, tiles, run_one);

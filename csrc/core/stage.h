@@ -1,10 +1,11 @@
-// The part of a fused block between two attention calls. A token's result depends on no other.
+// The part of a fused block between two long attention calls, or the whole of one whose are short.
 #pragma once
 
 #include <array>
 #include <vector>
 
 #include "core/linear.h"
+#include "core/problem.h"
 #include "core/steps.h"
 
 namespace attn8 {
@@ -16,15 +17,16 @@ class Stage {
   Stage(const Kernel&, std::vector<Step>, std::array<int, kAreas> sizes, std::vector<Linear> layers,
         std::vector<Matrix> weights);
 
-  // Returns the number of tokens that each layer has widened.
-  std::vector<int64_t> run(std::span<const TokenTensor>, int64_t batch, int64_t tokens,
-                           Threads) const;
-
-  const std::vector<Step>& steps() const { return steps_; }
+  // Rows of tokens come as [batch, 1, tokens, width]. Returns the number of tokens that each layer
+  // has widened.
+  std::vector<int64_t> run(std::span<const Array>, int64_t batch, int64_t tokens, Threads) const;
 
  private:
   struct Tile;
 
+  std::vector<TokenTensor> token_tensors(std::span<const Array>, int64_t batch,
+                                         int64_t tokens) const;
+  void attend(const Tile&, const Step&, Threads) const;
   void run_tile(const Tile&, std::span<int64_t> widened, Threads) const;
   void run_rows(const Tile&, int first_step, int last_step, int64_t first, int64_t last) const;
 

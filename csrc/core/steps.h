@@ -7,10 +7,12 @@ namespace attn8 {
 
 // attn8/blocks/steps.py lists them in the same order.
 enum class Op {
-  kLinear,  // The only one that takes many tokens at once.
+  kLinear,  // These two take many tokens at once.
+  kAttend,
   kLoad,
   kLoadWeight,
   kStore,
+  kAppend,  // To a cache, a group for each head.
   kFill,
   kCopy,
   kSqrt,
@@ -42,15 +44,20 @@ struct Step {
   Op op;
   int groups, width;
   int index;     // Of its layer, tensor or weight.
-  float number;  // What it fills in, or a norm's epsilon.
-  Place out, a, b;
+  float number;  // What it fills in, a norm's epsilon, or attention's scale.
+  Place out, a, b, c;
+  // Of attention, whose keys and values are the tensors from `index` on, or else `b` and `c`.
+  struct {
+    int key_heads, mask;
+    bool has_tensors, has_mask, is_causal;
+  } attention;
   bool is_constant;  // The same for every token. These come first in a run of steps.
 };
 
 // [batch, token, column]. Strides are in bytes.
 struct TokenTensor {
   Matrix first;
-  int64_t batch_stride;
+  int64_t batch_stride, head_stride;
 };
 
 // What a run of steps reads and writes for one token.

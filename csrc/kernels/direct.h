@@ -25,10 +25,12 @@ inline Floats dot_rows(const float* query, const float* rows, int stride) {
 inline float weigh_row(const DirectTile& tile, DirectRow& row, float* scores) {
   alignas(64) float bias[kTile];
   const bool adjusted = row.bias || ~row.visible || tile.softcap != 0;
+  // Only a page's codes are multiplied with the weights of hidden keys.
+  const int keys = tile.value_block.has_codes() ? kTile : std::bit_width(row.visible);
   if (adjusted) std::fill_n(bias, kTile, 0.0f);
   if (row.bias) decode_row(row.bias, 0, std::bit_width(row.visible), bias);
   Floats top = splat(row.level);
-  for (int j = 0; j < kTile; j += kLanes) {
+  for (int j = 0; j < keys; j += kLanes) {
     Floats score = load(scores + j);
     if (adjusted) {
       if (tile.softcap != 0) score = tile.softcap * tanh(score / tile.softcap);
@@ -40,7 +42,7 @@ inline float weigh_row(const DirectTile& tile, DirectRow& row, float* scores) {
   float level = top[0];
   for (int i = 1; i < kLanes; ++i) level = std::max(level, top[i]);
   Floats mass{};
-  for (int j = 0; j < kTile; j += kLanes) {
+  for (int j = 0; j < keys; j += kLanes) {
     const Floats weights = exp2<5>((load(scores + j) - level) * kLog2E);
     store(scores + j, weights);
     mass += weights;

@@ -168,7 +168,7 @@ inline float dot_floats(const float* a, const float* b, int padded_width) {
 
 inline void multiply_floats(const float* tokens, int count, const Matrix& weights, int inputs,
                             int outputs, float* out) {
-  constexpr int kDepth = 1024;
+  constexpr int kDepth = 1024, kRowsAhead = 4;
   alignas(64) float row[kDepth];
   const int64_t stride = round_up(inputs, kRowAlign);
   std::fill_n(out, count * kFloatChunk, 0.0f);
@@ -188,10 +188,15 @@ inline void multiply_floats(const float* tokens, int count, const Matrix& weight
   for (int first = 0; first < inputs; first += kDepth) {
     const int depth = std::min(kDepth, inputs - first);
     for (int j = 0; j < outputs; ++j) {
-      decode_row(weights.from(0, first), j, depth, row);
+      const Matrix own = weights.from(j, first);
+      const bool is_plain =
+          own.dtype == Dtype::kFloat32 && own.column_stride == 4 && depth % kRowAlign == 0;
+      if (!is_plain) decode_row(own, 0, depth, row);
+      if (j + kRowsAhead < outputs) prefetch_row(own, kRowsAhead, std::min(depth, kSlice));
       for (int i = 0; i < count; ++i) {
         out[i * kFloatChunk + j] +=
-            dot_floats(tokens + i * stride + first, row, round_up(depth, kRowAlign));
+            dot_floats(tokens + i * stride + first, is_plain ? own.floats(0) : row,
+                       round_up(depth, kRowAlign));
       }
     }
   }

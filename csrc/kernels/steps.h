@@ -87,11 +87,15 @@ inline void run_steps(const Step* steps, int count, const StepContext& context) 
     const float *const a = at(step->a), *const b = at(step->b);
     if (step->op == Op::kLoadWeight) {
       decode_row(context.weights[step->index], 0, step->width, out);
-    } else if (step->op == Op::kLoad || step->op == Op::kStore) {
+    } else if (step->op <= Op::kAppend) {
       const TokenTensor& tensor = context.tensors[step->index];
       Matrix row = tensor.first.from(context.token);
       row.data += context.batch * tensor.batch_stride;
-      step->op == Op::kLoad ? decode_row(row, 0, step->width, out) : write_row(a, step->width, row);
+      if (step->op == Op::kLoad) decode_row(row, 0, step->width, out);
+      for (int g = 0; g < step->groups && step->op != Op::kLoad; ++g) {
+        write_row(a + g * step->a.group_stride, step->width, row);
+        row.data += tensor.head_stride;
+      }
     } else {
       for (int g = 0; g < step->groups; ++g) {
         run_group(*step, out + g * step->out.group_stride, a + g * step->a.group_stride,

@@ -1,4 +1,4 @@
-"""Cuts a trace into native stages and the calls between them, and lays out each stage's memory."""
+"""Cuts a trace into native stages and the calls between them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from attn8.blocks.steps import Call, Op, Operand, Register, Slot, Step, View
+from attn8.blocks.layout import Layout
+from attn8.blocks.steps import Attending, Call, Op, Operand, Register, Slot, Step, View
 
-_OF_TOKEN, _OF_THREAD = 0, 1
-_ALIGN = 16
+Stored = dict[tuple[Slot, torch.dtype], int]  # The register that holds a slot in some type.
 
 
 @dataclass(eq=False)
@@ -19,60 +19,62 @@ class Stage:
 
     sequence: Register
     steps: list[tuple[Any, ...]] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=lambda: [0, 0])
+    sizes: tuple[int, int] = (0, 0)
     layers: list[str] = field(default_factory=list)
     weights: list[str] = field(default_factory=list)
-    tensors: list[int] = field(default_factory=list)  # The registers that it loads or stores.
+    tensors: list[int] = field(default_factory=list)  # The registers that it reads or writes.
     outputs: list[tuple[int, int, torch.dtype]] = field(default_factory=list)  # With their width.
+    noted: list[Step] = field(default_factory=list)  # Its linear layers and attention, in order.
 
 
 @dataclass(eq=False)
 class Program:
     parts: list[Stage | Call]
     result: Any  # A nest of constants, registers and views.
-    stored: dict[tuple[Slot, torch.dtype], int]  # The register behind each view.
+    stored: Stored
     registers: int
 
 
 def build(items: list[Step | Call], result: Any, registers: int) -> Program:
-    constants = [x for x in items if isinstance(x, Step) and _sequence(x) is None]
+    constants = [x for x in items if isinstance(x, Step) and x.sequence is None]
     items = _without_dead_steps([x for x in items if x not in constants], result)
-    runs = [list(run) for _, run in groupby(items, _part_of)]
-    stored: dict[tuple[Slot, torch.dtype], int] = {}
-    calls = [x.arguments for x in items if isinstance(x, Call)]
-    for view in views_in([result, calls]):
-        stored.setdefault((view.value.slot, view.dtype), registers + len(stored))
+    runs = [list(x) for _, x in groupby(items, lambda x: x.sequence if isinstance(x, Step) else x)]
+    wanted = [(x.value.slot, x.dtype) for x in _views_in([result, *map(_arguments, items)])]
     for run in (x for x in runs if isinstance(x[0], Step)):
-        for slot in _read_from_elsewhere(run):
-            if slot.source is None:
-                stored.setdefault((slot, torch.float32), registers + len(stored))
+        wanted += [(slot, torch.float32) for slot in _read_from_elsewhere(run) if not slot.source]
+    stored = {key: registers + index for index, key in enumerate(dict.fromkeys(wanted))}
     parts = [x[0] if isinstance(x[0], Call) else _stage(x, constants, stored) for x in runs]
     return Program(parts, result, stored, registers + len(stored))
 
 
-def views_in(nest: Any) -> Iterator[View]:
+def build_whole(items: list[Step | Call], result: Any, registers: int) -> Program | None:
+    """For few tokens: one stage, with its attention and its cache's updates as steps."""
+    expanded = [y for x in items for y in ([x] if isinstance(x, Step) else x.inline or [None])]
+    calls = [x for x in expanded if isinstance(x, Call)]
+    if None in expanded or any(_views_in([x.arguments for x in calls])):
+        return None
+    program = build([*calls, *(x for x in expanded if isinstance(x, Step))], result, registers)
+    return program if len(program.parts) == len(calls) + 1 else None
+
+
+def _arguments(item: Step | Call) -> Any:
+    return item.arguments if isinstance(item, Call) else ()
+
+
+def _views_in(nest: Any) -> Iterator[View]:
     if isinstance(nest, View):
         yield nest
     elif type(nest) in (tuple, list, dict):
         for x in nest.values() if type(nest) is dict else nest:
-            yield from views_in(x)
-
-
-def _sequence(step: Step) -> Register | None:
-    assert step.out is not None
-    return step.out.slot.sequence
-
-
-def _part_of(item: Step | Call) -> object:
-    return _sequence(item) if isinstance(item, Step) else item
+            yield from _views_in(x)
 
 
 def _without_dead_steps(items: list[Step | Call], result: Any) -> list[Any]:
-    needed, kept = {view.value.slot for view in views_in(result)}, []
+    needed, kept = {view.value.slot for view in _views_in(result)}, []
     for item in reversed(items):
         if isinstance(item, Call):
-            needed |= {view.value.slot for view in views_in(item.arguments)}
-        elif item.out is not None and item.out.slot in needed:
+            needed |= {view.value.slot for view in _views_in(item.arguments)}
+        elif item.out is None or item.out.slot in needed:
             needed |= {x.slot for x in item.inputs}
         else:
             continue
@@ -81,59 +83,66 @@ def _without_dead_steps(items: list[Step | Call], result: Any) -> list[Any]:
 
 
 def _read_from_elsewhere(steps: list[Any]) -> list[Slot]:
-    written = {step.out.slot for step in steps}
+    written = {step.out.slot for step in steps if step.out}
     slots = (x.slot for step in steps for x in step.inputs if x.slot.sequence is not None)
     return [slot for slot in dict.fromkeys(slots) if slot not in written]
 
 
-def _stage(steps: list[Any], constants: list[Step], stored: dict[Any, int]) -> Stage:
-    stage = Stage(steps[0].out.slot.sequence)
-    ordered: list[Step] = []
-    for (
-        step
-    ) in steps:  # Layers that read one input go side by side, to share a turn of the threads.
-        same = [
-            i
-            for i, x in enumerate(ordered)
-            if x.op is step.op is Op.LINEAR and x.inputs == step.inputs
-        ]
-        ordered.insert(same[-1] + 1 if same else len(ordered), step)
-    ordered = _with_loads_and_stores(ordered, stored, stage)
-    runs = [list(run) for _, run in groupby(ordered, lambda x: x.op is Op.LINEAR)]
+def _stage(steps: list[Any], constants: list[Step], stored: Stored) -> Stage:
+    stage = Stage(steps[0].sequence)
+    stage.noted = [step for step in steps if step.takes_many_tokens]
+    ordered = _with_loads_and_stores(_with_layers_side_by_side(steps), stored, stage)
+    runs = [list(run) for _, run in groupby(ordered, lambda x: x.takes_many_tokens)]
     runs = [[*_constants_for(run, constants), *run] for run in runs]
-    places = _places(runs, stage.sizes)
+    layout = Layout(runs)
+    stage.sizes = layout.sizes
     for number, run in enumerate(runs):
         for step in run:
-            names = {Op.LINEAR: stage.layers, Op.LOAD_WEIGHT: stage.weights}.get(
-                step.op, stage.tensors
-            )
-            if step.name is not None and step.name not in names:
-                names.append(step.name)  # type: ignore[attr-defined]
-            head = (
-                step.op,
-                step.groups,
-                step.width,
-                0 if step.name is None else names.index(step.name),
-            )  # type: ignore[attr-defined]
-            operands = [step.out, *step.inputs, None, None][:3]
-            own = [_place(x, places, number) for x in operands]
-            stage.steps.append((head, step.number, *own, step in constants))
+            index, attention = _number_names(step, stage)
+            places = [layout.place(x, number) for x in [step.out, *step.inputs, *[None] * 3][:4]]
+            head = step.op, step.groups, step.width, index
+            stage.steps.append((head, step.number, places, attention, step in constants))
     return stage
 
 
-def _with_loads_and_stores(steps: list[Step], stored: dict[Any, int], stage: Stage) -> list[Step]:
+def _number_names(step: Step, stage: Stage) -> tuple[int, tuple[Any, ...]]:
+    """The index of what the step names, and what attention needs besides."""
+    tensors, own = stage.tensors, step.name
+    if isinstance(own, Attending):
+        index = len(tensors)
+        tensors += [x.number for x in (*own.tensors, own.mask) if x is not None]
+        flags = bool(own.tensors), own.mask is not None, own.is_causal
+        return index, (own.key_heads, len(tensors) - 1, *flags)
+    names: list[Any] = {Op.LINEAR: stage.layers, Op.LOAD_WEIGHT: stage.weights}.get(step.op, tensors)  # type: ignore[assignment]
+    if own is not None and (own not in names or step.op is Op.LINEAR):
+        names.append(own)
+    index = 0 if own is None else len(names) - 1 - names[::-1].index(own)
+    return index, (0, 0, False, False, False)
+
+
+def _with_layers_side_by_side(steps: list[Step]) -> list[Step]:
+    """Those that read one input then share a turn of the threads."""
+    ordered: list[Step] = []
+    for step in steps:
+        layers = (i for i, x in enumerate(ordered) if x.op is step.op is Op.LINEAR)
+        same = [i for i in layers if ordered[i].inputs == step.inputs]
+        ordered.insert(same[-1] + 1 if same else len(ordered), step)
+    return ordered
+
+
+def _with_loads_and_stores(steps: list[Step], stored: Stored, stage: Stage) -> list[Step]:
     unloaded, result = set(_read_from_elsewhere(steps)), []
-    last_writers = {step.out.slot: step for step in steps if step.out}
     for step in steps:
         for slot in dict.fromkeys(x.slot for x in step.inputs if x.slot in unloaded):
             unloaded.remove(slot)
             register = slot.source.number if slot.source else stored[slot, torch.float32]
             result.append(Step(Op.LOAD, Operand(slot), width=slot.width, name=register))
         result.append(step)
+    last_writers = {step.out.slot: step for step in steps if step.out}
     for (slot, dtype), register in stored.items():
         if slot in last_writers:
             at = result.index(last_writers[slot]) + 1
-            while at < len(result) and result[at].op is Op.LINEAR:
+            while at < len(result) and result[at].takes_many_tokens:
                 at += 1
             result.insert(at, Step(Op.STORE, None, (Operand(slot),), 1, slot.width, name=register))
             stage.outputs.append((register, slot.width, dtype))
@@ -147,52 +156,3 @@ def _constants_for(run: list[Step], constants: list[Step]) -> list[Step]:
             needed |= {x.slot for x in step.inputs}
             found.append(step)
     return found[::-1]
-
-
-Places = dict[tuple[Slot, int | None], tuple[int, int]]
-
-
-def _places(runs: list[list[Step]], sizes: list[int]) -> Places:
-    """The area and offset of each slot: in all runs of steps, or else in one of them."""
-    uses: dict[Slot, set[int]] = {}
-    for number, run in enumerate(runs):
-        for x in (x for step in run for x in (step.out, *step.inputs) if x is not None):
-            uses.setdefault(x.slot, set()).update(
-                [number, -1] if run[0].op is Op.LINEAR else [number]
-            )
-    spans: dict[tuple[Slot, int | None], list[int]] = {}
-    time = 0
-    for number, run in enumerate(runs):
-        end = time + len(run) - 1
-        for step in run:
-            for x in filter(None, (step.out, *step.inputs)):
-                is_shared = x.slot.sequence is not None and len(uses[x.slot]) > 1
-                span = spans.setdefault((x.slot, None if is_shared else number), [time, time])
-                # Constants serve every token, and layers that go side by side run at once.
-                span[1] = end if x.slot.sequence is None or step.op is Op.LINEAR else time
-            time += 1
-    places: Places = {}
-    for key, (start, _) in spans.items():
-        area, offset = _OF_TOKEN if key[1] is None else _OF_THREAD, 0
-        alive = [
-            (at, x[0].width)
-            for x, (own, at) in places.items()
-            if own == area and spans[x][1] >= start
-        ]
-        for at, width in sorted(alive):
-            if offset + _padded(key[0].width) > at:
-                offset = max(offset, at + _padded(width))
-        places[key] = area, offset
-        sizes[area] = max(sizes[area], offset + _padded(key[0].width))
-    return places
-
-
-def _padded(width: int) -> int:
-    return -(-width // _ALIGN) * _ALIGN
-
-
-def _place(x: Operand | None, places: Places, run: int) -> tuple[int, int, int, int]:
-    if x is None:
-        return _OF_THREAD, 0, 0, 0
-    area, offset = places.get((x.slot, run)) or places[x.slot, None]
-    return area, offset + x.offset, x.group_stride, x.stride

@@ -12,9 +12,10 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from attn8.backends.cpu import _native, machine
 from attn8.backends.cpu.backend import capsule
 from attn8.blocks.program import Program, Stage
-from attn8.blocks.steps import ALL_TOKENS, BATCH, TOKENS, Call, Register, UnfusableError, View
+from attn8.blocks.steps import ALL_TOKENS, BATCH, TOKENS, Call, Op, Register, UnfusableError, View
 from attn8.dispatch import record
 from attn8.dispatch.caller import Caller
+from attn8.dispatch.decide import why_short
 from attn8.intercept.handler import Handler
 from attn8.spec.recipe import LINEAR_NOISE_LIMITS
 from attn8.torch_private import is_unwritten, storage_address
@@ -131,10 +132,11 @@ class Runner:
     def __init__(self, program: Program, first: int) -> None:
         """`first` is the register whose first axis is the batch."""
         self._stored, self._first, self._size = program.stored, first, program.registers
-        self._parts = [
+        self._parts: list[tuple[Any, Any]] = [
             (x, [self._getter(y) for y in x.arguments] if isinstance(x, Call) else None)
             for x in program.parts
         ]
+        self._conditions = [x for x in self._parts if x[1] is not None and x[0].is_ready]
         self._result = self._getter(program.result)
 
     def _getter(self, nest: Any) -> Getter:
@@ -154,10 +156,17 @@ class Runner:
             return lambda registers: nest.at_run_time(registers[-1])
         return lambda _: nest
 
+    def is_ready(self, tensors: list[Tensor], running: Running) -> bool:
+        registers = [*tensors, running]
+        return all(
+            call.is_ready(running, *[get(registers) for get in getters])
+            for call, getters in self._conditions
+        )
+
     def run(self, tensors: list[Tensor], weights: Weights, running: Running, counts: bool) -> Any:
-        registers: list[Any] = tensors + [None] * (self._size - len(tensors)) + [running]
-        batch, threads = tensors[self._first].shape[0], machine.threads()
-        part: Any
+        registers: list[Any] = [*tensors, *[None] * (self._size - len(tensors)), running]
+        first = tensors[self._first]
+        batch, threads = first.shape[0], machine.threads()
         for part, getters in self._parts:
             if getters is not None:
                 results = part.function(running, *[get(registers) for get in getters])
@@ -166,22 +175,35 @@ class Runner:
                 continue
             tokens = registers[part.sequence.number].shape[1]
             for number, width, dtype in part.outputs:
-                registers[number] = torch.empty(batch, tokens, width, dtype=dtype, device="cpu")
+                registers[number] = first.new_empty((batch, tokens, width), dtype=dtype)
             given = [to_dlpack(registers[number]) for number in part.tensors]
             widened = weights.native(part).run(given, batch, tokens, threads)
             if counts:
-                _note(part, weights, batch * tokens, widened)
+                _note(part, weights, running, registers, (batch, tokens), widened)
         return self._result(registers)
 
 
-def _note(stage: Stage, weights: Weights, tokens: int, widened: list[int]) -> None:
-    for name in stage.layers:
-        weights.layers[name].caller.linear_calls += 1
-    for name, count in zip(stage.layers, widened, strict=True) if record.recorders.open else ():
-        layer = weights.layers[name]
-        shapes = (1, 1, tokens, layer.form.inputs), (1, 1, *layer.form[:2]), ()
-        how = "cpu", layer.precision, None, weights.isa
-        record.note(record.Call(*how, *shapes, layer.caller.name, "linear", count))
+def _note(
+    stage: Stage, weights: Weights, running: Running, registers: list[Any], size: tuple[int, int],
+    widened: list[int],
+) -> None:  # fmt: skip
+    (batch, tokens), is_recorded = size, bool(record.recorders.open)
+    for step in stage.noted:
+        if step.op is Op.LINEAR:
+            layer = weights.layers[step.name]
+            layer.caller.linear_calls += 1
+            if is_recorded:
+                shapes = (1, 1, batch * tokens, step.width), (1, 1, *layer.form[:2]), ()
+                how = "cpu", layer.precision, None, weights.isa
+                count = widened[stage.layers.index(step.name)]
+                record.note(record.Call(*how, *shapes, layer.caller.name, "linear", count))
+        elif (handler := running.handlers.get(step.name.module)) is not None:
+            query = batch, step.groups, tokens, step.width
+            keys = [registers[x.number] for x in step.name.tensors]
+            keys = keys or [(batch, step.name.key_heads, tokens, step.width)] * 2
+            precision, _, tolerance = handler.method
+            reason = record.BY_CHOICE if precision == "exact" else why_short(query, 0, "auto", None)
+            record.note_short(reason or "", (query, *keys), handler.caller, tolerance)
 
 
 def _view(register: int, axes: tuple[Any, ...], offset: int, registers: list[Any]) -> Tensor:

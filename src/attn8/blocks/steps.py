@@ -16,8 +16,8 @@ class UnfusableError(Exception):
 # csrc/core/steps.h lists them in the same order.
 Op = IntEnum(
     "Op",
-    "LINEAR LOAD LOAD_WEIGHT STORE FILL COPY SQRT RSQRT TANH SIGMOID SILU GELU GELU_TANH RELU "
-    "MEAN NORMALIZE ADD SUB MUL DIV",
+    "LINEAR ATTEND LOAD LOAD_WEIGHT STORE APPEND FILL COPY SQRT RSQRT TANH SIGMOID "
+    "SILU GELU GELU_TANH RELU MEAN NORMALIZE ADD SUB MUL DIV",
     start=0,
 )
 
@@ -86,7 +86,29 @@ class Step:
     groups: int = 1
     width: int = 1
     number: float = 0.0
-    name: Any = None  # Of its layer or weight, or the register that it loads or stores.
+    name: Any = None  # Of its layer or weight, the register that it uses, or an Attending.
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [x.slot for x in (self.out, *self.inputs) if x is not None]
+
+    @property
+    def sequence(self) -> Register | None:
+        return self.slots[0].sequence
+
+    @property
+    def takes_many_tokens(self) -> bool:
+        return self.op in (Op.LINEAR, Op.ATTEND)
+
+
+class Attending(NamedTuple):
+    """What a step of attention needs, apart from its slots."""
+
+    module: str
+    key_heads: int
+    tensors: tuple[Register, ...]  # Its keys and values, unless they are slots too.
+    mask: Register | None
+    is_causal: bool
 
 
 class View(NamedTuple):
@@ -103,3 +125,7 @@ class Call:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]  # Nests of constants, registers and views.
     results: list[Register]
+    # What can stand for it within one stage: steps, and calls that may run before all steps.
+    inline: "list[Step | Call] | None" = None
+    # Of such a call: whether it can run now. It gets the same arguments, and changes nothing.
+    is_ready: Callable[..., bool] | None = None

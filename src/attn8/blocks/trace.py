@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from attn8.blocks import attention, views
 from attn8.blocks.steps import (
     BATCH,
+    Attending,
     TOKENS,
     Call,
     Op,
@@ -34,6 +35,7 @@ _UNARY = {"sqrt": Op.SQRT, "rsqrt": Op.RSQRT, "tanh": Op.TANH, "sigmoid": Op.SIG
 _UNARY |= {"silu": Op.SILU, "relu": Op.RELU}
 _BINARY = {"add": Op.ADD, "sub": Op.SUB, "mul": Op.MUL, "div": Op.DIV}
 _HARMLESS = ("device", "is_cpu", "is_cuda", "is_meta")
+_WIDEST_HEAD = 512
 PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
 
@@ -43,8 +45,25 @@ class Scores(NamedTuple):
     query: Value
     key: Value  # As [batch, heads, channels, tokens].
     scale: float = 1.0
-    biases: tuple[Register, ...] = ()
+    biases: tuple[Tensor, ...] = ()
     is_weights: bool = False
+
+
+class Plain(NamedTuple):
+    """Attention that means no more than SDPA, so that a short call of it can be a step."""
+
+    module: str
+    masks: list[Tensor]
+    is_causal: bool
+    scale: float | None
+
+
+def heads_of(view: View, sequence: Register | None) -> Operand | None:
+    """If it is [batch, heads, tokens, channels] of these tokens, with dense channels."""
+    slot, axes, offset = view.value
+    if len(axes) != 4 or (axes[0], axes[2], slot.sequence) != (BATCH, TOKENS, sequence):
+        return None
+    return Operand(slot, offset, int(axes[1][1])) if axes[3][1] == 1 else None
 
 
 class Tracer(TorchFunctionMode):
@@ -94,24 +113,45 @@ class Tracer(TorchFunctionMode):
         self.items.append(Step(Op.LINEAR, Operand(out.slot), rows, 1, value.width, name=name))
         return self._remember(self.empty(shape, dtype), out)
 
-    def call(self, function: Callable[..., Any], arguments: Any, *results: Tensor) -> Any:
+    def call(self, function: Callable[..., Any], arguments: Any, *results: Tensor) -> Call:
         """Has the function run at this point of the block, and give tensors like these."""
         registers = [self._register() for _ in results]
-        self.items.append(Call(function, self.exported(tuple(arguments)), registers))
-        return [self._remember(*pair) for pair in zip(results, registers, strict=True)]
+        self.items.append(call := Call(function, self.exported(tuple(arguments)), registers))
+        for pair in zip(results, registers, strict=True):
+            self._remember(*pair)
+        return call
 
-    def attention(self, function: Callable[..., Any], arguments: Any, *others: Tensor) -> Any:
+    def attention(
+        self, function: Callable[..., Any], arguments: Any, plain: Plain | None, *others: Tensor
+    ) -> Tensor:
         """Of a query, key and value, and more. The function gives [batch, tokens, width] first."""
-        query, _, value = arguments[:3]
+        query, key, value = arguments[:3]
         own = self._value(query)
         if len(own.axes) != 4 or (own.axes[0], own.axes[2]) != (BATCH, TOKENS):
             raise UnfusableError("its attention is not over [batch, heads, tokens, channels]")
         with functions_disabled():
             (batch, heads, tokens, _), width, dtype = query.shape, int(value.shape[3]), query.dtype
-        like = self.empty((batch, tokens, heads, width), dtype)
-        out, *others = self.call(function, arguments, like, *others)  # type: ignore[assignment]
-        slot = Slot(heads * width, own.slot.sequence, self._known[id(out)][1])
-        return self._remember(out, Value.dense(slot, [BATCH, TOKENS, heads, width])), *others
+            key_heads, is_usual = int(key.shape[1]), query.shape[3] == width <= _WIDEST_HEAD
+        out = self.empty((batch, tokens, heads, width), dtype)
+        call = self.call(function, arguments, out, *others)
+        slot = Slot(heads * width, own.slot.sequence, call.results[0])
+        if plain is not None and is_usual and heads % key_heads == 0:
+            to = Operand(slot, 0, width)
+            call.inline = self._attending(call, plain, Step(Op.ATTEND, to, (), heads, width), key_heads)
+        return self._remember(out, Value.dense(slot, [BATCH, TOKENS, heads, width]))
+
+    def _attending(self, call: Call, plain: Plain, step: Step, key_heads: int) -> Any:
+        operands, masks = call.arguments[:3], self.exported(plain.masks)
+        tensors = tuple(x for x in operands if isinstance(x, Register))
+        inputs = [heads_of(x, step.sequence) for x in operands if isinstance(x, View)]
+        are_usual = self.outside(lambda: all(x.ndim == 4 for x in plain.masks))
+        if None in inputs or tensors not in ((), operands[1:]) or not are_usual:
+            return None
+        joining = [Call(attention.joined_masks, tuple(masks), [self._register()])] * (len(masks) > 1)
+        mask = joining[0].results[0] if joining else next(iter(masks), None)
+        step.inputs, step.number = tuple(inputs), step.width**-0.5 if plain.scale is None else plain.scale  # type: ignore[arg-type]
+        step.name = Attending(plain.module, key_heads, tensors, mask, plain.is_causal)
+        return None if isinstance(mask, View) else [*joining, step]
 
     def exported(self, nest: Any) -> Any:
         """With a register or a view in place of each tensor."""
@@ -266,8 +306,11 @@ class Tracer(TorchFunctionMode):
     ) -> Tensor:  # fmt: skip
         if dropout_p:
             raise UnfusableError("dropout is on")
-        options = attn_mask, bool(is_causal), scale, enable_gqa, self.module
-        (out,) = self.attention(attention.sdpa, (query, key, value, *options))
+        options = {"is_causal": bool(is_causal), "scale": scale, "enable_gqa": enable_gqa}
+        masks = [] if attn_mask is None else [attn_mask]
+        is_plain = (enable_gqa or query.shape[1] == key.shape[1]) and not (is_causal and masks)
+        plain = Plain(self.module, masks, bool(is_causal), scale) if is_plain else None
+        out = self.attention(attention.sdpa, (query, key, value, attn_mask, options, self.module), plain)
         return self._remember(out.transpose(1, 2), views.transposed(self._value(out), 1, 2))
 
     def _on_scores(self, name: str, out: Tensor, own: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -280,22 +323,20 @@ class Tracer(TorchFunctionMode):
         is_bare = not (scores.is_weights or kwargs) and len(args) == 1
         if is_bare and name in ("mul", "div") and type(other) in (int, float) and not scores.biases:
             return scores._replace(scale=scores.scale * (other if name == "mul" else 1 / other))
-        if is_bare and name == "add" and isinstance(bias := self._look_up(other), Register):
+        if is_bare and name == "add" and isinstance(self._look_up(other), Register):
             if other.is_floating_point() and other.ndim == 4 and out.shape == own.shape:
-                return scores._replace(biases=(*scores.biases, bias))
+                return scores._replace(biases=(*scores.biases, other))
         elif name == "matmul" and scores.is_weights and other.ndim == 4:
             batch, heads, tokens, keys = own.shape
             shape = batch, heads, tokens, views.feature(scores.query, 3)[0]
             query = self._remember(self.empty(shape, other.dtype), scores.query)
             like = self.empty((batch, heads, keys, shape[3]), other.dtype)
             key = self._remember(like, views.transposed(scores.key, 2, 3))
-            biases = [
-                x for bias in scores.biases for x, known in self._known.values() if known is bias
-            ]
-            arguments = query, key, other, biases[: len(scores.biases)], scores.scale, self.module
-            return views.transposed(
-                self._value(self.attention(attention.written_out, arguments)[0]), 1, 2
-            )
+            biases = list(scores.biases)
+            arguments = query, key, other, biases, scores.scale, self.module
+            plain = Plain(self.module, biases, False, scores.scale)
+            result = self.attention(attention.written_out, arguments, plain)
+            return views.transposed(self._value(result), 1, 2)
         raise UnfusableError(f"its written-out attention uses {name}")
 
     def _lower_matmul(self, _: Any, first: Tensor, second: Tensor) -> Scores:

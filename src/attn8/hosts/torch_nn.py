@@ -100,11 +100,11 @@ def is_plain_self_attention(module: Any) -> bool:
     )
 
 
-def projections(module: Any, name: str) -> dict[str, tuple[Tensor, Tensor | None]]:
+def projections(module: Any) -> dict[str, tuple[Tensor, Tensor | None]]:
     """The weights and biases that `self_attention` multiplies with."""
     return {
-        f"{name}.in_proj": (module.in_proj_weight, module.in_proj_bias),
-        f"{name}.out_proj": (module.out_proj.weight, module.out_proj.bias),
+        "in_proj": (module.in_proj_weight, module.in_proj_bias),
+        "out_proj": (module.out_proj.weight, module.out_proj.bias),
     }
 
 

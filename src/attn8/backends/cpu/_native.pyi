@@ -97,17 +97,6 @@ def linear(
     threads: int,
 ) -> int: ...
 def checksum(bytes: _Capsule, threads: int) -> int: ...
-def attend_short(
-    isa: str,
-    query: _Capsule,
-    key: _Capsule,
-    value: _Capsule,
-    mask: _Capsule | None,
-    is_causal: bool,
-    scale: float,
-    out: _Capsule,
-    threads: int,
-) -> None: ...
 def are_unchanged(containers: list[Any], contents: list[Any]) -> bool: ...
 
 class Stage:

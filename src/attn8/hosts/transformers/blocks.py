@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,17 +17,19 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
-from attn8.blocks import attention
 from attn8.blocks.run import Running
-from attn8.blocks.steps import UnfusableError
+from attn8.blocks.steps import Call, Op, Step, UnfusableError, View
+from attn8.blocks.trace import Plain, heads_of
 from attn8.hosts.transformers.route import route
+from attn8.torch_private import functions_disabled
 
-# transformers' SDPA function means nothing by these that `attend` does not.
+# transformers' SDPA function means nothing by these that a native step does not.
 _KNOWN = {"dropout", "scaling", "is_causal", "position_bias", "sliding_window", "position_ids"}
 _KNOWN |= {"use_cache", "output_hidden_states", "return_dict", "cache_position", "logits_to_keep"}
-_MOST_APPENDED, _LEAST_ROOM = 16, 64
+_LEAST_ROOM = 64
 _ROOM = "_attn8_room"
 _stock_update = Cache.update
+_PLAIN_UPDATES: dict[type, Any] = {x: x.update for x in (DynamicLayer, DynamicSlidingWindowLayer)}
 
 
 def registries() -> list[Any]:
@@ -56,6 +59,7 @@ class _Constant:
 
 def trace_attention(
     tracer: Any,
+    twin: Any,
     module: str,
     name: str,
     host: Any,
@@ -67,38 +71,24 @@ def trace_attention(
         raise UnfusableError("dropout is on" if kwargs.get("dropout") else "it names its operands")
     kwargs = dict(kwargs)
     operands = *args[:3], args[3] if len(args) == 4 else kwargs.pop("attention_mask")
-    options = {key for key, x in kwargs.items() if x is not None and x is not False}
-    is_plain = host is sdpa_attention_forward and options <= _KNOWN
-    lookup = _Constant(functools.partial(route, name, host, is_eager))
-    arguments = *operands, kwargs, module, lookup, is_plain
-    if host is sdpa_attention_forward:
-        return tracer.attention(_attend, arguments)[0], None
-    weights = tracer.empty((*args[0].shape[:3], args[1].shape[2]), args[0].dtype)
-    return tracer.attention(_attend, arguments, weights)
+    arguments = *operands, kwargs, module, _Constant(functools.partial(route, name, host, is_eager))
+    with functions_disabled():
+        (*lead, queries, _), keys, dtype = args[0].shape, args[1].shape[2], args[0].dtype
+    if host is not sdpa_attention_forward:
+        weights = tracer.empty((*lead, queries, keys), dtype)
+        return tracer.attention(_attend, arguments, None, weights), weights
+    is_causal = getattr(twin, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    is_causal = bool(is_causal and operands[3] is None and queries > 1)
+    masks = [x for x in (kwargs.get("position_bias"), operands[3]) if x is not None]
+    is_plain = _KNOWN.issuperset(key for key, x in kwargs.items() if x is not None and x is not False)
+    plain = Plain(module, masks, is_causal, kwargs.get("scaling")) if is_plain else None
+    return tracer.attention(_attend, arguments, plain), None
 
 
-def _attend(
-    block: Running, query: Tensor, key: Tensor, value: Tensor, mask: Any, kwargs: dict[str, Any],
-    name: str, function: Callable[..., Any], is_plain: bool,
-) -> tuple[Any, Any]:  # fmt: skip
-    module, bias = block.modules[name], kwargs.get("position_bias")
-    if is_plain and (bias is None or query.shape[2] == 1):
-        is_causal = kwargs.get("is_causal")
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        is_causal = bool(is_causal) and mask is None and query.shape[2] > 1
-        own = mask if bias is None else bias if mask is None else _joined(bias, mask)
-        handler = block.handlers.get(name)
-        out = attention.short(handler, query, key, value, own, is_causal, kwargs.get("scaling"))
-        if out is not None:
-            return out, None
-    out, weights = function(module, query, key, value, mask, **kwargs)
+def _attend(block: Running, *arguments: Any) -> tuple[Any, Any]:
+    *operands, kwargs, name, function = arguments
+    out, weights = function(block.modules[name], *operands, **kwargs)
     return out.flatten(2), weights
-
-
-def _joined(bias: Tensor, mask: Tensor) -> Tensor:
-    return (
-        bias.where(mask, torch.finfo(bias.dtype).min) if mask.dtype == torch.bool else bias + mask
-    )
 
 
 def describe_cache(cache: Any, index: Any) -> Any:
@@ -158,16 +148,30 @@ class StandIn:
     def update(self, key: Tensor, value: Tensor, index: Any, *args: Any, **kwargs: Any) -> Any:
         self._index.require(index)
         if self._tracer is None:
-            past = max(0, (self._keys or 0) - key.shape[2]) * (
-                self._side != "cross_attention_cache"
-            )
-            rows = torch.arange(-past, key.shape[2], device="cpu") % key.shape[2]
-            return key[:, :, rows], value[:, :, rows]
+            pasts = self.past(key, value, key.shape[2])
+            return tuple(torch.cat(pair, 2) for pair in zip(pasts, (key, value), strict=True))
         length = self._tracer.shapes.unknown_size()
         likes = [
             self._tracer.empty((*x.shape[:2], length, x.shape[3]), x.dtype) for x in (key, value)
         ]
-        return self._tracer.call(_update, (self, key, value, args, kwargs), *likes)
+        call = self._tracer.call(_update, (self, key, value, args, kwargs), *likes)
+        views: list[Any] = list(call.arguments[1:3])
+        rows = [isinstance(x, View) and heads_of(x, x.value.slot.sequence) for x in views]
+        if all(rows):
+            sizes = [(x.value.axes[1][0], x.value.axes[3][0], x.dtype) for x in views]
+            given = self, views[0].value.slot.sequence, sizes
+            call.inline = [Call(_make_room, given, call.results, is_ready=_has_plain_layer)] + [
+                Step(Op.APPEND, None, (own,), *size[:2], name=to.number)  # type: ignore[arg-type]
+                for own, size, to in zip(rows, sizes, call.results, strict=True)
+            ]
+        return tuple(likes)
+
+    def past(self, key: Tensor, value: Tensor, count: int) -> list[Tensor]:
+        """For a check: random tokens, as many as its masks expect before the new ones."""
+        length = max(0, (self._keys or 0) - count) * (self._side != "cross_attention_cache")
+        generator = torch.Generator().manual_seed(0)
+        shapes = [(*x.shape[:2], length, x.shape[3]) for x in (key, value)]
+        return [key.new_empty(shape).normal_(generator=generator) for shape in shapes]
 
     def _layer(self) -> Any:
         layer = self._real.layers[self._index.value]
@@ -180,7 +184,9 @@ class StandIn:
             self._tracer.empty((self._tracer.batch, x[1], length, x[3]), layer.keys.dtype)
             for x in self._tracer.outside(lambda: (layer.keys.shape, layer.values.shape))
         ]
-        return _Layer(*self._tracer.call(_read_layer, (self,), *likes))
+        call = self._tracer.call(_read_layer, (self,), *likes)
+        call.inline = [replace(call, is_ready=_holds_tensors)]
+        return _Layer(*likes)
 
 
 class _Layer:
@@ -210,7 +216,8 @@ class _Updates:
     def __setitem__(self, index: Any, value: bool) -> None:
         self._index.require(index)
         if self._tracer is not None and value is not self._value:
-            self._tracer.call(_set_updated, (value,))
+            call = self._tracer.call(_set_updated, (value,))
+            call.inline = [replace(call)]
         self._value = value
 
 
@@ -224,59 +231,65 @@ def _read_layer(block: Running, cache: Any) -> tuple[Tensor, Tensor]:
     return layer.keys, layer.values
 
 
+def _holds_tensors(block: Running, cache: Any) -> bool:
+    return all(type(x) is Tensor for x in _read_layer(block, cache))
+
+
 def _update(block: Running, cache: Any, key: Tensor, value: Tensor, args: Any, kwargs: Any) -> Any:
-    """A step appends in place, where the default cache would copy all its tokens."""
-    index = block.index
-    is_stock = (
-        type(cache).__dict__.get("is_exported") is None and type(cache).update is _stock_update
-    )
-    if (
-        is_stock
-        and key.shape[2] <= _MOST_APPENDED
-        and not cache.offloading
-        and index < len(cache.layers)
-    ):
-        layer = cache.layers[index]
-        slides = type(layer) is DynamicSlidingWindowLayer and not getattr(
-            layer, "record_past", False
-        )
-        is_plain = (slides or type(layer) is DynamicLayer) and "update" not in vars(layer)
-        if (
-            is_plain
-            and "update" not in vars(cache)
-            and _fits(layer.keys, key)
-            and _fits(layer.values, value)
-        ):
-            layer.keys, layer.values = both = (
-                _appended(layer.keys, key),
-                _appended(layer.values, value),
-            )
-            if slides:
-                layer.cumulative_length += key.shape[2]
-                layer.keys, layer.values = (_last(x, layer.sliding_window - 1) for x in both)
-            return both
-    return cache.update(key.contiguous(), value.contiguous(), index, *args, **kwargs)
+    return cache.update(key, value, block.index, *args, **kwargs)
 
 
-def _fits(past: Any, new: Tensor) -> bool:
-    if type(past) is not Tensor or past.ndim != 4 or past.dtype != new.dtype or past.requires_grad:
+def _has_plain_layer(block: Running, cache: Any, tokens: Tensor, sizes: Any) -> bool:
+    """Whether the cache would only join the new tokens to the old."""
+    if type(cache) is StandIn:
+        return True
+    if type(cache).update is not _stock_update or "update" in vars(cache) or cache.offloading:
         return False
-    shape, own = past.shape, new.shape
-    return shape[0] == own[0] and shape[1] == own[1] and shape[3] == own[3] and past.is_cpu
+    if block.index >= len(cache.layers):
+        return False
+    layer = cache.layers[block.index]
+    if _PLAIN_UPDATES.get(type(layer)) is not type(layer).update or "update" in vars(layer):
+        return False
+    if not layer.is_initialized:
+        return True
+    batch = tokens.shape[0]
+    for past, (heads, width, dtype) in zip((layer.keys, layer.values), sizes, strict=True):
+        if type(past) is not Tensor or past.dtype != dtype or past.requires_grad or not past.is_cpu:
+            return False
+        shape = past.shape
+        if len(shape) != 4 or shape[0] != batch or shape[1] != heads or shape[3] != width:
+            return False
+    return not getattr(layer, "record_past", False)
 
 
-def _appended(past: Tensor, new: Tensor) -> Tensor:
-    """Only the first to continue from `past` gets its room, since copies of a cache may share it."""
-    (batch, heads, length, width), count = past.shape, new.shape[2]
-    room = vars(past).pop(_ROOM, 0)
-    if room >= count and past.is_inference() == new.is_inference():
-        longer = past.as_strided((batch, heads, length + count, width), past.stride())
+def _make_room(block: Running, cache: Any, tokens: Tensor, sizes: Any) -> Any:
+    """Lengthens a layer in place, where its own update would copy it. A stage fills the room."""
+    batch, count, _ = tokens.shape
+    is_new = type(cache) is StandIn or not (layer := cache.layers[block.index]).is_initialized
+    if is_new:
+        pasts = [tokens.new_empty(batch, heads, 0, width, dtype=x) for heads, width, x in sizes]
+        if type(cache) is StandIn:
+            return [_longer(x, count) for x in cache.past(*pasts, count)]
+        layer.lazy_initialization(*pasts)
     else:
+        pasts = [layer.keys, layer.values]
+    layer.keys, layer.values = both = _longer(pasts[0], count), _longer(pasts[1], count)
+    if type(layer) is DynamicSlidingWindowLayer:
+        layer.cumulative_length += count
+        layer.keys, layer.values = (_last(x, layer.sliding_window - 1) for x in both)
+    return both
+
+
+def _longer(past: Tensor, count: int) -> Tensor:
+    """Only the first to continue from `past` gets its room, since copies of a cache may share it."""
+    batch, heads, length, width = past.shape
+    room = vars(past).pop(_ROOM, 0)
+    if room < count or past.is_inference() != torch.is_inference_mode_enabled():
         room = count + max(_LEAST_ROOM, length // 4)
         memory = past.new_empty(batch, heads, length + room, width)
         memory[:, :, :length], memory[:, :, length:] = past, 0
-        longer = memory[:, :, : length + count]
-    longer.narrow(2, length, count).copy_(new)
+        past = memory
+    longer = past.as_strided((batch, heads, length + count, width), past.stride())
     vars(longer)[_ROOM] = room - count
     return longer
 

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from attn8.blocks.guards import attributes
 from attn8.blocks.steps import UnfusableError
+from attn8.hosts.fusing.parts import INDEX
 from attn8.torch_private import children_by_name, empty_module, tensors_by_name
-
-INDEX = "layer_idx"  # The one attribute in which the blocks of a kind differ.
 
 
 class Index:
