@@ -176,9 +176,9 @@ def test_compiled_modules():
 def test_hooks_and_replicas():
     layer = nn.Identity()
     layer.register_forward_pre_hook(pytest.fail)
-    assert private.has_hooks(layer)
+    assert private.forward_hooks(layer) == [pytest.fail]
     private.remove_pre_hook(layer, pytest.fail)
-    assert not private.has_hooks(layer)
+    assert not private.forward_hooks(layer)
     assert layer(X) is X
     assert not private.has_forward_hooks(layer)
     layer.register_forward_hook(print)

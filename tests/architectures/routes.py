@@ -33,7 +33,7 @@ def floats_for_the_kernel():
     return mock.patch.object(CpuBackend, "run", lambda _, problem: Decision().run(problem))
 
 
-def _uses(model, inputs):
+def uses_of(model, inputs):
     """Ways to call the model, each giving a list of tensors."""
     takes = inspect.signature(model.forward).parameters
     uses = {"plain": lambda m: tiny.floats(m(**_own(inputs)))}
@@ -95,7 +95,7 @@ def verdict(kind, found, route):
         model = tiny.build(kind, name, changes, None if route == "attn8" else route)
     except (ValueError, KeyError):
         return None
-    uses, wanted = _uses(model, inputs), {}
+    uses, wanted = uses_of(model, inputs), {}
     for label, use in uses.items():
         try:
             wanted[label] = run(use, model)

@@ -17,12 +17,12 @@ from pathlib import Path
 import torch
 import transformers
 
-from architectures import caches, routes, tiny
+from architectures import blocks, caches, routes, tiny
 from attn8.spec.files import write_atomically
 
 _MOST_BYTES = 8 << 30  # Some default configs ask for far more than the machine has.
 _SECONDS_TO_FIND, _MOST_SECONDS = 30, 900
-_CACHE = "cache"
+_CACHE, _BLOCKS = "cache", "blocks"
 _CAUSES = {
     "written out": "writes its attention out|written-out",
     "no attention met": "met no attention",
@@ -57,6 +57,16 @@ that the model's own attention code gets the pages decoded, which saves memory b
 | Pages are read | Note | Types | Names |
 |---|---|---|---|
 """
+_OF_BLOCKS = """
+## Fused blocks
+
+With `linear=True`, each type generates from a padded batch, or else is called plainly, with its
+[blocks fused](models.md#fused-blocks) and without. Both runs widen every token, and must agree
+within the same bound. In the types that are not listed, no block fuses; `attn8.stats` says why.
+
+| Blocks | Types | Names |
+|---|---|---|
+"""
 
 
 def examine(kind):
@@ -71,13 +81,10 @@ def examine(kind):
         found = None
     signal.alarm(0)
     verdicts = {}
-    for route in (*routes.ROUTES, _CACHE) if found else ():
+    for route in (*routes.ROUTES, _CACHE, _BLOCKS) if found else ():
         try:
-            verdicts[route] = (
-                caches.verdict(kind, found)
-                if route == _CACHE
-                else routes.verdict(kind, found, route)
-            )
+            own = {_CACHE: caches.verdict, _BLOCKS: blocks.verdict}.get(route)
+            verdicts[route] = own(kind, found) if own else routes.verdict(kind, found, route)
         except Exception:
             verdicts[route] = "WRONG", [traceback.format_exc(limit=-3)]
     return {route: verdict for route, verdict in verdicts.items() if verdict}
@@ -90,7 +97,9 @@ def _cause(reasons):
 
 def page(results):
     rows, cache_rows = defaultdict(list), defaultdict(list)
+    fusing = {"fused": [], "partly": []}
     for kind, verdicts in sorted(results.items()):
+        fusing.get(verdicts.pop(_BLOCKS, [None])[0], []).append(kind)
         by_outcome = defaultdict(list)
         if _CACHE in verdicts:
             cache_rows[verdicts.pop(_CACHE)].append(kind)
@@ -105,7 +114,8 @@ def page(results):
     introduction = _INTRODUCTION.format(version=transformers.__version__, bound=routes.BOUND)
     by_route = _table(sorted(rows.items(), key=lambda x: (order.index(x[0][0]), x)))
     by_cache = _table(sorted(cache_rows.items(), key=lambda x: -len(x[1])))
-    return introduction + by_route + _OF_THE_CACHE + by_cache
+    by_fusing = "".join(f"| {x} | {len(y)} | {', '.join(y)} |\n" for x, y in fusing.items())
+    return introduction + by_route + _OF_THE_CACHE + by_cache + _OF_BLOCKS + by_fusing
 
 
 def _table(rows):

@@ -39,9 +39,10 @@ def _spans(runs: list[list[Step]]) -> dict[_Key, list[int]]:
     first_runs: dict[Slot, int] = {}
     shared = set()
     for number, run in enumerate(runs):
-        for step, slot in ((step, slot) for step in run for slot in step.slots):
-            if first_runs.setdefault(slot, number) != number or step.takes_many_tokens:
-                shared.add(slot)
+        for step in run:
+            for slot in step.slots:
+                if first_runs.setdefault(slot, number) != number or step.takes_many_tokens:
+                    shared.add(slot)
     spans: dict[_Key, list[int]] = {}
     start = 0
     for number, run in enumerate(runs):

@@ -49,9 +49,11 @@ def build(items: list[Step | Call], result: Any, registers: int) -> Program:
 
 def build_whole(items: list[Step | Call], result: Any, registers: int) -> Program | None:
     """For few tokens: one stage, with its attention and its cache's updates as steps."""
-    expanded = [y for x in items for y in ([x] if isinstance(x, Step) else x.inline or [None])]
+    if not all(x.inline for x in items if isinstance(x, Call)):
+        return None
+    expanded = [y for x in items for y in ([x] if isinstance(x, Step) else x.inline or ())]
     calls = [x for x in expanded if isinstance(x, Call)]
-    if None in expanded or any(_views_in([x.arguments for x in calls])):
+    if any(_views_in([x.arguments for x in calls])):
         return None
     program = build([*calls, *(x for x in expanded if isinstance(x, Step))], result, registers)
     return program if len(program.parts) == len(calls) + 1 else None
@@ -113,7 +115,8 @@ def _number_names(step: Step, stage: Stage) -> tuple[int, tuple[Any, ...]]:
         tensors += [x.number for x in (*own.tensors, own.mask) if x is not None]
         flags = bool(own.tensors), own.mask is not None, own.is_causal
         return index, (own.key_heads, len(tensors) - 1, *flags)
-    names: list[Any] = {Op.LINEAR: stage.layers, Op.LOAD_WEIGHT: stage.weights}.get(step.op, tensors)  # type: ignore[assignment]
+    tables: dict[Op, list[Any]] = {Op.LINEAR: stage.layers, Op.LOAD_WEIGHT: stage.weights}
+    names = tables.get(step.op, tensors)
     if own is not None and (own not in names or step.op is Op.LINEAR):
         names.append(own)
     index = 0 if own is None else len(names) - 1 - names[::-1].index(own)

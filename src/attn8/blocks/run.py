@@ -5,7 +5,6 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
@@ -209,7 +208,7 @@ def _note(
 def _view(register: int, axes: tuple[Any, ...], offset: int, registers: list[Any]) -> Tensor:
     rows: Tensor = registers[register]
     geometry = _geometry(axes, *rows.shape)
-    return rows if geometry is None else rows.as_strided(*geometry, offset)
+    return rows if geometry is None else rows.as_strided(geometry[0], geometry[1], offset)
 
 
 @functools.lru_cache(maxsize=1024)

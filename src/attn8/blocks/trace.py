@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 from attn8.blocks import attention, views
 from attn8.blocks.steps import (
     BATCH,
-    Attending,
     TOKENS,
+    Attending,
     Call,
     Op,
     Operand,
@@ -34,8 +34,9 @@ from attn8.weights.format import DTYPES
 _UNARY = {"sqrt": Op.SQRT, "rsqrt": Op.RSQRT, "tanh": Op.TANH, "sigmoid": Op.SIGMOID}
 _UNARY |= {"silu": Op.SILU, "relu": Op.RELU}
 _BINARY = {"add": Op.ADD, "sub": Op.SUB, "mul": Op.MUL, "div": Op.DIV}
-_HARMLESS = ("device", "is_cpu", "is_cuda", "is_meta")
+_HARMLESS = ("is_floating_point", "device", "is_cpu", "is_cuda", "is_meta")
 _WIDEST_HEAD = 512
+FLOAT_LAYER = "one of its linear layers stays float"
 PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
 
@@ -137,19 +138,24 @@ class Tracer(TorchFunctionMode):
         slot = Slot(heads * width, own.slot.sequence, call.results[0])
         if plain is not None and is_usual and heads % key_heads == 0:
             to = Operand(slot, 0, width)
-            call.inline = self._attending(call, plain, Step(Op.ATTEND, to, (), heads, width), key_heads)
+            call.inline = self._attending(
+                call, plain, Step(Op.ATTEND, to, (), heads, width), key_heads
+            )
         return self._remember(out, Value.dense(slot, [BATCH, TOKENS, heads, width]))
 
     def _attending(self, call: Call, plain: Plain, step: Step, key_heads: int) -> Any:
         operands, masks = call.arguments[:3], self.exported(plain.masks)
         tensors = tuple(x for x in operands if isinstance(x, Register))
-        inputs = [heads_of(x, step.sequence) for x in operands if isinstance(x, View)]
+        inputs: list[Any] = [heads_of(x, step.sequence) for x in operands if isinstance(x, View)]
         are_usual = self.outside(lambda: all(x.ndim == 4 for x in plain.masks))
         if None in inputs or tensors not in ((), operands[1:]) or not are_usual:
             return None
-        joining = [Call(attention.joined_masks, tuple(masks), [self._register()])] * (len(masks) > 1)
+        joining = []
+        if len(masks) > 1:
+            joining.append(Call(attention.joined_masks, tuple(masks), [self._register()]))
         mask = joining[0].results[0] if joining else next(iter(masks), None)
-        step.inputs, step.number = tuple(inputs), step.width**-0.5 if plain.scale is None else plain.scale  # type: ignore[arg-type]
+        step.inputs = tuple(inputs)
+        step.number = step.width**-0.5 if plain.scale is None else plain.scale
         step.name = Attending(plain.module, key_heads, tensors, mask, plain.is_causal)
         return None if isinstance(mask, View) else [*joining, step]
 
@@ -180,6 +186,8 @@ class Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is builtin_sdpa:
             return self._sdpa(*args, **kwargs)
+        if spelling == "linear":
+            raise UnfusableError(FLOAT_LAYER)
         lower = getattr(self, f"_lower_{name}", None)
         is_on_scores = bool(args) and isinstance(self._look_up(args[0], False), Scores)
         if not (lower or name in _UNARY or name in _BINARY or (is_on_scores and name)):
@@ -302,7 +310,8 @@ class Tracer(TorchFunctionMode):
 
     def _sdpa(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None,
-        dropout_p: float = 0.0, is_causal: bool = False, scale: Any = None, enable_gqa: bool = False,
+        dropout_p: float = 0.0, is_causal: bool = False, scale: Any = None,
+        enable_gqa: bool = False,
     ) -> Tensor:  # fmt: skip
         if dropout_p:
             raise UnfusableError("dropout is on")
@@ -310,12 +319,14 @@ class Tracer(TorchFunctionMode):
         masks = [] if attn_mask is None else [attn_mask]
         is_plain = (enable_gqa or query.shape[1] == key.shape[1]) and not (is_causal and masks)
         plain = Plain(self.module, masks, bool(is_causal), scale) if is_plain else None
-        out = self.attention(attention.sdpa, (query, key, value, attn_mask, options, self.module), plain)
+        out = self.attention(
+            attention.sdpa, (query, key, value, attn_mask, options, self.module), plain
+        )
         return self._remember(out.transpose(1, 2), views.transposed(self._value(out), 1, 2))
 
     def _on_scores(self, name: str, out: Tensor, own: Tensor, *args: Any, **kwargs: Any) -> Any:
         scores: Scores = self._look_up(own)
-        other = args[0] if args else kwargs.get("dim")
+        other: Any = args[0] if args else kwargs.get("dim")
         if name in ("cast", "dropout"):
             return getattr(self, f"_lower_{name}")(_Result(out, name), own, *args, **kwargs)
         if name == "softmax" and not scores.is_weights and other in (-1, 3):

@@ -12,10 +12,10 @@ from attn8.hosts import transformers
 from attn8.hosts.classify import (
     ENCODER_LAYER,
     OF_WEIGHTS,
-    as_block,
-    blocks_among,
     UNWRAPPED,
     WATCHED,
+    as_block,
+    blocks_among,
     classify,
     classify_weights,
 )

@@ -14,10 +14,10 @@ from torch.compiler import is_compiling
 from attn8.dispatch.caller import this_thread
 from attn8.dispatch.record import note_short
 from attn8.hosts import classify
+from attn8.hosts.fusing.call import UNFUSED, run_fused
 from attn8.hosts.own_code import ProductFinder, grouped_experts
 from attn8.hosts.patch import Forward, Patch, Target, has_own_forward
 from attn8.hosts.torch_nn import call_encoder_layer, call_multi_head, with_one_mask
-from attn8.hosts.fusing.call import UNFUSED, run_fused
 from attn8.intercept.gate import why_not_watch
 from attn8.intercept.mode import Interceptor, run_under, run_with
 from attn8.torch_private import is_traced, mode_count, unfused_encoder_layer

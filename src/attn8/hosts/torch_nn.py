@@ -123,17 +123,17 @@ def self_attention(
     if (attn_mask is None and is_causal) or (attn_mask is not None and attn_mask.ndim != 4):
         raise UnfusableError("its nn.MultiheadAttention has a mask")
     parts = linear(f"{name}.in_proj", query).chunk(3, -1)
-    heads = [x.unflatten(-1, (module.num_heads, -1)).transpose(1, 2) for x in parts]
-    out = functional.scaled_dot_product_attention(
-        *heads, attn_mask, module.dropout * module.training
-    )
+    q, k, v = (x.unflatten(-1, (module.num_heads, -1)).transpose(1, 2) for x in parts)
+    dropout = module.dropout * module.training
+    out = functional.scaled_dot_product_attention(q, k, v, attn_mask, dropout)
     return linear(f"{name}.out_proj", out.transpose(1, 2).flatten(2)), None
 
 
 def with_one_mask(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Any] | None:
-    """A stock encoder layer's input, and what its masks add to the scores. None if it is unusual."""
+    """A stock encoder layer's input, and what its masks add to the scores. None if unusual."""
     given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
-    source, mask, padding, is_causal = map(given.get, _ARGUMENTS)
+    values: list[Any] = [given.get(name) for name in _ARGUMENTS]
+    source, mask, padding, is_causal = values
     if (
         given.keys() - _ARGUMENTS
         or type(source) not in _PLAIN

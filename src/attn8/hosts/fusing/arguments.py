@@ -47,7 +47,11 @@ class Arguments:
                 found += kind, x
             elif kind is tuple or kind is list:
                 found += kind, len(x), *self._read(x)
-            elif self.cache is None and (host := transformers_host()) and (own := host.describe_cache(x, self._index)):
+            elif (
+                self.cache is None
+                and (host := transformers_host())
+                and (own := host.describe_cache(x, self._index))
+            ):
                 self.cache = x
                 found.append(own)
             else:
@@ -58,7 +62,8 @@ class Arguments:
     def rough_signature(self) -> tuple[Any, ...]:
         """In which all sizes above one are the same."""
         return tuple(
-            tuple(min(size, 2) for size in x) if type(x) is torch.Size else x for x in self.signature
+            tuple(min(size, 2) for size in x) if type(x) is torch.Size else x
+            for x in self.signature
         )
 
     @property

@@ -117,7 +117,7 @@ class _Block:
             kind.traces += 1
             try:
                 variant = learn(block, self._parts, weights, arguments)
-                found, kind.variants[key] = variant[1:], [*variants, variant]  # type: ignore[list-item]
+                found, kind.variants[key] = variant[1:], [*variants, variant]
             except UnfusableError as error:
                 found = kind.variants[key] = str(error)
         if len(kind.runners) >= _MOST_SIGNATURES:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from attn8.blocks import program
 from attn8.blocks.run import Runner, Running, Weights
 from attn8.blocks.steps import UnfusableError
-from attn8.blocks.trace import Tracer
+from attn8.blocks.trace import FLOAT_LAYER, Tracer
 from attn8.dispatch.caller import Caller
 from attn8.dispatch.record import recorders
 from attn8.hosts import torch_nn
@@ -72,7 +72,7 @@ def _trace(
 
     def linear(name: str, x: Tensor) -> Tensor:
         if name not in about:
-            raise UnfusableError("a linear layer stays float")
+            raise UnfusableError(FLOAT_LAYER)
         return tracer.linear(name, x, *about[name])
 
     def within(name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +125,9 @@ def _check(
     """With the same 8-bit layers on both sides, and on random hidden states."""
     generator, index = torch.Generator().manual_seed(0), Index(parts.index, is_opaque=False)
     tensors = [
-        torch.empty_like(x).normal_(generator=generator) if x.ndim == 3 and x.is_floating_point() else x
+        torch.empty_like(x).normal_(generator=generator)
+        if x.ndim == 3 and x.is_floating_point()
+        else x
         for x in arguments.tensors
     ]
 

@@ -29,7 +29,9 @@ class Parts:
         if any(global_forward_hooks) or not all(host and host.is_a_collector(x) for x in hooks):
             raise UnfusableError("it has a hook")
         self.modules = {name: x for name, x in modules.items() if name}
-        if any(map(has_own_forward, modules.values())) or any(map(is_compiled, self.modules.values())):
+        if any(map(has_own_forward, modules.values())) or any(
+            map(is_compiled, self.modules.values())
+        ):
             raise UnfusableError("a part of it is compiled, or has a forward of its own")
         self.has_collectors = bool(hooks)
         self.handlers: dict[str, Handler] = {}
@@ -69,7 +71,9 @@ class Parts:
             policy = patch.installation.policy
             for key, pair in torch_nn.projections(module).items():
                 if policy.linear and not policy.skips(f"{caller.name}.{key}"):
-                    self.layers[f"{name}.{key}"] = functools.partial(Layer, *pair, False, "auto", caller)
+                    self.layers[f"{name}.{key}"] = functools.partial(
+                        Layer, *pair, False, "auto", caller
+                    )
 
     def kind(self) -> Any:
         """Equal for blocks that compute the same on their own weights."""

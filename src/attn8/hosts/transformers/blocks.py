@@ -77,10 +77,14 @@ def trace_attention(
     if host is not sdpa_attention_forward:
         weights = tracer.empty((*lead, queries, keys), dtype)
         return tracer.attention(_attend, arguments, None, weights), weights
-    is_causal = getattr(twin, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    is_causal = (
+        getattr(twin, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    )
     is_causal = bool(is_causal and operands[3] is None and queries > 1)
     masks = [x for x in (kwargs.get("position_bias"), operands[3]) if x is not None]
-    is_plain = _KNOWN.issuperset(key for key, x in kwargs.items() if x is not None and x is not False)
+    is_plain = _KNOWN.issuperset(
+        key for key, x in kwargs.items() if x is not None and x is not False
+    )
     plain = Plain(module, masks, is_causal, kwargs.get("scaling")) if is_plain else None
     return tracer.attention(_attend, arguments, plain), None
 
@@ -113,13 +117,8 @@ class StandIn:
         self, real: Any, index: Any, tracer: Any, keys: int | None, side: str = ""
     ) -> None:
         """`keys` is the length that a check's masks have."""
-        self._real, self._index, self._tracer, self._keys, self._side = (
-            real,
-            index,
-            tracer,
-            keys,
-            side,
-        )
+        self._real, self._index, self._tracer = real, index, tracer
+        self._keys, self._side = keys, side
         self.layers = _Lookup(index, self._layer)
         if isinstance(real, EncoderDecoderCache):
             for name in ("self_attention_cache", "cross_attention_cache"):
@@ -156,14 +155,15 @@ class StandIn:
         ]
         call = self._tracer.call(_update, (self, key, value, args, kwargs), *likes)
         views: list[Any] = list(call.arguments[1:3])
-        rows = [isinstance(x, View) and heads_of(x, x.value.slot.sequence) for x in views]
+        rows: list[Any] = [
+            isinstance(x, View) and heads_of(x, x.value.slot.sequence) for x in views
+        ]
         if all(rows):
             sizes = [(x.value.axes[1][0], x.value.axes[3][0], x.dtype) for x in views]
             given = self, views[0].value.slot.sequence, sizes
-            call.inline = [Call(_make_room, given, call.results, is_ready=_has_plain_layer)] + [
-                Step(Op.APPEND, None, (own,), *size[:2], name=to.number)  # type: ignore[arg-type]
-                for own, size, to in zip(rows, sizes, call.results, strict=True)
-            ]
+            call.inline = [Call(_make_room, given, call.results, is_ready=_has_plain_layer)]
+            for own, (heads, width, _), to in zip(rows, sizes, call.results, strict=True):
+                call.inline.append(Step(Op.APPEND, None, (own,), heads, width, name=to.number))
         return tuple(likes)
 
     def past(self, key: Tensor, value: Tensor, count: int) -> list[Tensor]:
@@ -269,7 +269,7 @@ def _make_room(block: Running, cache: Any, tokens: Tensor, sizes: Any) -> Any:
     if is_new:
         pasts = [tokens.new_empty(batch, heads, 0, width, dtype=x) for heads, width, x in sizes]
         if type(cache) is StandIn:
-            return [_longer(x, count) for x in cache.past(*pasts, count)]
+            return [_longer(x, count) for x in cache.past(pasts[0], pasts[1], count)]
         layer.lazy_initialization(*pasts)
     else:
         pasts = [layer.keys, layer.values]
@@ -281,7 +281,7 @@ def _make_room(block: Running, cache: Any, tokens: Tensor, sizes: Any) -> Any:
 
 
 def _longer(past: Tensor, count: int) -> Tensor:
-    """Only the first to continue from `past` gets its room, since copies of a cache may share it."""
+    """Only the first to continue from `past` gets its room: copies of a cache may share it."""
     batch, heads, length, width = past.shape
     room = vars(past).pop(_ROOM, 0)
     if room < count or past.is_inference() != torch.is_inference_mode_enabled():
