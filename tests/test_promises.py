@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import attn8
+import attn8.integrations.transformers
 import tabular
 from attn8.numerics.metrics import relative_error
 
@@ -93,6 +95,17 @@ def test_a_stored_model_keeps_what_it_skips():
     with attn8.record() as calls:
         model(x)
     assert [call.module for call in calls] == ["1"]
+
+
+@torch.no_grad()
+def test_a_stored_8_bit_checkpoint_opens():
+    folder = DATA / "checkpoint-v1"
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    ids, logits, weights = torch.load(folder / "expected.pt")
+    for name, weight in weights.items():
+        assert relative_error(model.get_parameter(name) + 0, weight.float()) < 0.02
+    assert relative_error(model(ids).logits, logits) < 0.03
+    assert attn8.stats(model).linear == 5
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")

@@ -191,11 +191,28 @@ def test_users_of_a_storage():
     x = torch.zeros(3)
     assert private.users_of(x) == (1, 1)
     view = x[1:]
-    assert (private.users_of(x), private.is_alias(view, x), private.is_alias(X, x)) == (
-        (2, 2),
-        1,
-        0,
-    )
+    assert private.users_of(x) == (2, 2)
+    assert (private.is_alias(view, x), private.is_alias(X, x)) == (True, False)
+    assert private.storage_address(view) == x.data_ptr()
+
+
+def test_the_tables_of_a_module():
+    norm, bare = nn.BatchNorm1d(1), private.empty_module(nn.BatchNorm1d)
+    parameters, buffers = private.tensors_by_name(norm)
+    assert ([*parameters], "running_mean" in buffers) == (["weight", "bias"], True)
+    assert (any(private.module_tables(bare)), any(private.global_forward_hooks)) == (False, False)
+    with nn.modules.module.register_module_forward_hook(print):
+        assert any(private.global_forward_hooks)
+    assert vars(bare).keys() - private.MODULE_INTERNALS == {"training"}
+
+
+def test_symbolic_shapes_keep_what_code_has_asked():
+    shapes = private.SymbolicShapes()
+    assert shapes.tensor(torch.empty(2, 9, 4), fixed_axes=1).shape[1] > 5
+    holds, sizes = shapes.test(), [(3, 6, 4), (3, 5, 4), (3, 6, 8)]
+    assert [holds([torch.empty(x)]) for x in sizes] == [True, False, False]
+    with pytest.raises(RuntimeError):
+        bool(shapes.unknown_size() > 5)
 
 
 def test_state_hooks():

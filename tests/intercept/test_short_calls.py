@@ -111,7 +111,7 @@ def test_short_calls_still_reach_8_bit_linear_layers():
     layer = nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True)
     _, model = twins(layer, linear=True)
     model(torch.randn(1, SHORT, 512))
-    assert (attn8.stats(model).linear, attn8.stats(model).exact) == (2, 1)
+    assert (attn8.stats(model).linear, attn8.stats(model).exact) == (4, 1)
 
 
 def test_a_hooked_layer_runs_on_the_users_own_object_and_counts_once():

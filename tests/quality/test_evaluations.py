@@ -91,7 +91,7 @@ def test_each_arm_is_compiled_once_and_outside_the_timing(
     torch.compiler.reset()
     graphs, runs, compiled_by_item = [], [], []
 
-    def inductor(graph, _):
+    def inductor(graph, _, **options):
         graphs.append(graph)
         return lambda *inputs: runs.append(graph) or graph(*inputs)
 
@@ -104,7 +104,7 @@ def test_each_arm_is_compiled_once_and_outside_the_timing(
         return run(*arguments)
 
     monkeypatch.setattr(torch.nn.Module, "compile", compile_with)
-    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda _: inductor)
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", inductor)
     monkeypatch.setattr(runner, "_run_item", run_item)
     (tmp_path / "p.txt").write_text("a\ncat\na cat\n")
     settings = runner.Settings(str(flux), tests=["auto", "int16"], warmup=0)
