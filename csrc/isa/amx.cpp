@@ -77,13 +77,20 @@ struct AmxInt8 : VnniInt8 {
     alignas(64) int32_t products[kTile * kStrip];
     load_tile<6>(left + kBand, 4 * kBand);
     load_tile<7>(right + kBand, 4 * kBand);
-    for (int first = 0; first < rows; first += kSide) {
-      zero_tile<0>(), zero_tile<1>();
+    // Tiles are not renamed, so it takes two squares of tokens to overlap loads and products.
+    for (int first = 0; first < rows; first += 2 * kSide) {
+      const int second = rows - first > kSide ? first + kSide : first;
+      zero_tile<0>(), zero_tile<1>(), zero_tile<2>(), zero_tile<3>();
       load_tile<4>(items.words + (item + first) * kSliceWords, 4 * kSliceWords);
       multiply_tiles<0, 4, 6>();
       multiply_tiles<1, 4, 7>();
+      load_tile<5>(items.words + (item + second) * kSliceWords, 4 * kSliceWords);
+      multiply_tiles<2, 5, 6>();
+      multiply_tiles<3, 5, 7>();
       store_tile<0>(products + first * kStrip, 4 * kStrip);
       store_tile<1>(products + first * kStrip + kLanes, 4 * kStrip);
+      store_tile<2>(products + second * kStrip, 4 * kStrip);
+      store_tile<3>(products + second * kStrip + kLanes, 4 * kStrip);
     }
     const Floats steps[] = {as_floats(load(left)), as_floats(load(right))};
     for (int at = 0; at < rows * kStrip; at += kLanes) {

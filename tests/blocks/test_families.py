@@ -84,22 +84,32 @@ def test_decoding_past_the_room_of_a_cache(mistral, kind):
     assert routes.error(*fused_and_not(model, decode)) < (0.01 if kind == "attn8" else BOUND)
 
 
-def test_a_step_copies_no_cache_and_copies_of_a_cache_stay_apart(mistral):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_step_does_not_copy_the_cache(mistral, mode):
+    with mode():
+        cache = mistral(IDS[:, :5]).cache
+        before = cache.layers[0].keys.data_ptr()
+        for _ in range(2):
+            mistral(IDS[:, 5:6], cache=cache)
+            assert cache.layers[0].keys.data_ptr() == before
+
+
+@pytest.mark.parametrize("keep", [lambda x: x, copy.copy, lambda x: x[:]])
+def test_tokens_that_someone_keeps_see_no_later_write(mistral, keep):
     def branch():
         cache = mistral(IDS[:, :5]).cache
-        other = copy.copy(cache)
-        other.layers = [copy.copy(layer) for layer in cache.layers]
-        before = cache.layers[0].keys.data_ptr()
+        other = copy.deepcopy(cache)
+        for own, kept in zip(cache.layers, other.layers, strict=True):
+            kept.keys, kept.values = keep(own.keys), keep(own.values)
         mistral(IDS[:, 5:6], cache=cache)
-        addresses.append(cache.layers[0].keys.data_ptr() == before)
+        cache.layers[0].values.mul_(2)
+        cache.layers[1].keys.data = cache.layers[1].keys.flip(2)
         mistral(IDS[:, 6:7], cache=other)
-        cache.crop(-1)
         mistral(IDS[:, 7:9], cache=cache)
+        cache.crop(-1)
         return [mistral(IDS[:, 9:10], cache=x).logits for x in (cache, other)]
 
-    addresses = []
     assert routes.error(*fused_and_not(mistral, branch)) < BOUND
-    assert addresses == [True, False]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -21,7 +21,7 @@ from attn8.blocks.run import Running
 from attn8.blocks.steps import Call, Op, Step, UnfusableError, View
 from attn8.blocks.trace import Plain, heads_of
 from attn8.hosts.transformers.route import route
-from attn8.torch_private import functions_disabled
+from attn8.torch_private import functions_disabled, users_of, view_base
 
 # transformers' SDPA function means nothing by these that a native step does not.
 _KNOWN = {"dropout", "scaling", "is_causal", "position_bias", "sliding_window", "position_ids"}
@@ -269,32 +269,45 @@ def _make_room(block: Running, cache: Any, tokens: Tensor, sizes: Any) -> Any:
     if is_new:
         pasts = [tokens.new_empty(batch, heads, 0, width, dtype=x) for heads, width, x in sizes]
         if type(cache) is StandIn:
-            return [_longer(x, count) for x in cache.past(pasts[0], pasts[1], count)]
+            return [_moved(x, count) for x in cache.past(pasts[0], pasts[1], count)]
         layer.lazy_initialization(*pasts)
-    else:
-        pasts = [layer.keys, layer.values]
-    layer.keys, layer.values = both = _longer(pasts[0], count), _longer(pasts[1], count)
+        layer.keys, layer.values = pasts
+    both = _lengthen(layer, "keys", count), _lengthen(layer, "values", count)
     if type(layer) is DynamicSlidingWindowLayer:
         layer.cumulative_length += count
         layer.keys, layer.values = (_last(x, layer.sliding_window - 1) for x in both)
     return both
 
 
-def _longer(past: Tensor, count: int) -> Tensor:
-    """Only the first to continue from `past` gets its room: copies of a cache may share it."""
+def _lengthen(layer: Any, name: str, count: int) -> Tensor:
+    """In place only if nothing else holds the old tokens, which must not see later writes."""
+    x: Tensor = getattr(layer, name)
+    batch, heads, length, width = x.shape
+    address, room = vars(x).get(_ROOM, (0, 0))
+    is_same_mode = x.is_inference() == torch.is_inference_mode_enabled()
+    if room >= count and address == x.data_ptr() and is_same_mode:
+        x = x.as_strided((batch, heads, length + count, width), x.stride())
+        setattr(layer, name, x)
+        if users_of(x)[0] == 1 + (view_base(x) is not None):
+            vars(x)[_ROOM] = address, room - count
+            return x
+        x = x[:, :, :length]
+    setattr(layer, name, x := _moved(x, count))
+    return x
+
+
+def _moved(past: Tensor, count: int) -> Tensor:
+    """A copy that is longer by `count`, with room behind it."""
     batch, heads, length, width = past.shape
-    room = vars(past).pop(_ROOM, 0)
-    if room < count or past.is_inference() != torch.is_inference_mode_enabled():
-        room = count + max(_LEAST_ROOM, length // 4)
-        memory = past.new_empty(batch, heads, length + room, width)
-        memory[:, :, :length], memory[:, :, length:] = past, 0
-        past = memory
-    longer = past.as_strided((batch, heads, length + count, width), past.stride())
-    vars(longer)[_ROOM] = room - count
+    room = max(_LEAST_ROOM, length // 4)
+    memory = past.new_empty(batch, heads, length + count + room, width)
+    memory[:, :, :length], memory[:, :, length:] = past, 0
+    longer = memory[:, :, : length + count]
+    vars(longer)[_ROOM] = longer.data_ptr(), room
     return longer
 
 
 def _last(tokens: Tensor, count: int) -> Tensor:
     window = tokens[:, :, -count:]
-    vars(window)[_ROOM] = vars(tokens).pop(_ROOM)
+    vars(window)[_ROOM] = window.data_ptr(), vars(tokens)[_ROOM][1]
     return window
