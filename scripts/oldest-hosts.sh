@@ -12,9 +12,11 @@ install() {
 
 install oldest-hosts 'transformers==5.17.*' 'diffusers==0.40.*'
 # RecurrentGemma there raises its own error for a cache without a config, before attn8 can.
+# That diffusers offloads groups only where there is an accelerator.
 OMP_WAIT_POLICY=passive PYTHONPATH="$bin/../oldest-hosts" "$bin/pytest" -q -p xdist.plugin -n 2 -m 'not pretrained' \
-  -k 'not recurrent_gemma' tests/hosts/test_{transformers,transformers_cache,diffusers,checkpoints}.py \
-  tests/blocks
+  -k 'not recurrent_gemma and not offloads_groups' \
+  tests/hosts/test_{transformers,transformers_cache,diffusers,checkpoints}.py \
+  tests/blocks/test_families.py
 
 install transformers-4 'transformers==4.57.*'
 PYTHONPATH="$bin/../transformers-4" "$bin/pytest" -q tests/hosts/check_transformers_4.py

@@ -1,5 +1,6 @@
 """Small models, and the check that attn8 runs inside one without changing its output."""
 
+import inspect
 import warnings
 from contextlib import contextmanager
 
@@ -125,3 +126,11 @@ class TiedModel(nn.Module):
 def answer(model, ids, queue):
     """For a worker process."""
     queue.put((model(ids).tolist(), model.up.weight.is_shared(), attn8.stats(model).linear))
+
+
+def holding(cache):
+    """Older versions of transformers call it past_key_values."""
+    import transformers
+
+    takes = inspect.signature(transformers.LlamaModel.forward).parameters
+    return {"cache" if "cache" in takes else "past_key_values": cache}

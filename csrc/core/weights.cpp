@@ -78,8 +78,8 @@ void encode_matrix(const Kernel& kernel, const Matrix& weights, const CodedMatri
     double sum = 0;
     for (int64_t band = 0; band < bands; ++band) sum += noise[band * stride + i];
     // Rounding to a step adds a variance of step^2 / 12 to each term of a dot product.
-    (i % 2 ? coded.noise_of_norms : coded.noise_of_steps)[i / 2] =
-        sum / 12 / std::max(1, *coded.live_outputs);
+    float* const to = i % 2 ? coded.noise_of_norms : coded.noise_of_steps;
+    to[i / 2] = sum / 12 / std::max(1, *coded.live_outputs);
   }
 }
 

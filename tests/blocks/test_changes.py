@@ -55,8 +55,10 @@ class Block(nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def inference():
-    with torch.no_grad(), blocks.always_wide():
+def inference(monkeypatch):
+    """Tokens are not widened here, which would read the floats and hide stale codes."""
+    monkeypatch.setattr("attn8.weights.decide._FEWEST_PRODUCTS", 0)
+    with torch.no_grad():
         yield
 
 
@@ -93,14 +95,14 @@ CHANGES = {
     "through NumPy": lambda b, _: b.up.weight.detach().numpy().__imul__(3),
     "bias": lambda b, _: b.up.bias.add_(1),
     "no bias": lambda b, _: setattr(b.down, "bias", None),
-    "norm's weight": lambda b, _: b.norm.weight.data.mul_(3),
+    "norm's weight": lambda b, _: b.norm.weight.data.mul_(0.3),
     "attribute": lambda b, _: setattr(b.attention, "scale", 0.01),
     "epsilon": lambda b, _: setattr(b.norm, "eps", 3.0),
     "item of an attribute": lambda b, _: b.options.update(gain=0.5),
     "child": lambda b, _: setattr(b, "norm", nn.Tanh()),
     "forward": lambda b, _: setattr(b.attention, "forward", torch.sin),
     "class's forward": lambda _, patch: patch.setattr(Attention, "forward", lambda _, x: x),
-    "global": lambda _, patch: patch.setattr(sys.modules[__name__], "GAIN", 4.0),
+    "global": lambda _, patch: patch.setattr(sys.modules[__name__], "GAIN", 0.2),
     "torch's function": lambda _, patch: patch.setattr(functional, "gelu", torch.tanh),
     "adapter": adapt,
     "training": lambda b, _: b.train(),
@@ -244,3 +246,12 @@ def test_a_copy_runs_on_its_own_weights_and_a_deleted_model_is_freed():
     gc.collect()
     assert weight() is None
     assert all(torch.equal(x(X), want) and attn8.stats(x).blocks for x in copies)
+
+
+def test_a_module_that_is_made_elsewhere_starts_no_search(monkeypatch):
+    model = fused()
+    nn.ModuleList(model)
+    monkeypatch.setattr(nn.Module, "named_modules", pytest.fail)
+    model(X)
+    monkeypatch.undo()
+    assert attn8.stats(model).blocks == 4

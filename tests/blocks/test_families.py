@@ -11,7 +11,7 @@ import attn8
 from architectures import blocks, routes, tiny
 from attn8.integrations.transformers import Attn8Cache
 from attn8.numerics.metrics import relative_error
-from models import needs_tuned_kernel
+from models import holding, needs_tuned_kernel
 
 pytestmark = needs_tuned_kernel
 
@@ -34,6 +34,11 @@ def mistral():
     )  # fmt: skip
     torch.manual_seed(0)
     return attn8.apply(transformers.MistralForCausalLM(config).eval(), linear=True)
+
+
+def prefilled(model):
+    model(IDS[:, :5], **holding(cache := transformers.DynamicCache(config=model.config)))
+    return cache
 
 
 def fused_and_not(model, use):
@@ -79,7 +84,7 @@ def test_decoding_past_the_room_of_a_cache(mistral, kind):
     def decode():
         cache = (Attn8Cache if kind == "attn8" else transformers.DynamicCache)(config=config)
         steps = [IDS[:, :3], *[IDS[:, :14]] * 5, IDS[:, :1], IDS, IDS[:, 1:2]]
-        return [model(x, cache=cache).logits for x in steps]
+        return [model(x, **holding(cache)).logits for x in steps]
 
     assert routes.error(*fused_and_not(model, decode)) < (0.01 if kind == "attn8" else BOUND)
 
@@ -87,27 +92,27 @@ def test_decoding_past_the_room_of_a_cache(mistral, kind):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_step_does_not_copy_the_cache(mistral, mode):
     with mode():
-        cache = mistral(IDS[:, :5]).cache
+        cache = prefilled(mistral)
         before = cache.layers[0].keys.data_ptr()
         for _ in range(2):
-            mistral(IDS[:, 5:6], cache=cache)
+            mistral(IDS[:, 5:6], **holding(cache))
             assert cache.layers[0].keys.data_ptr() == before
 
 
 @pytest.mark.parametrize("keep", [lambda x: x, copy.copy, lambda x: x[:]])
 def test_tokens_that_someone_keeps_see_no_later_write(mistral, keep):
     def branch():
-        cache = mistral(IDS[:, :5]).cache
+        cache = prefilled(mistral)
         other = copy.deepcopy(cache)
         for own, kept in zip(cache.layers, other.layers, strict=True):
             kept.keys, kept.values = keep(own.keys), keep(own.values)
-        mistral(IDS[:, 5:6], cache=cache)
+        mistral(IDS[:, 5:6], **holding(cache))
         cache.layers[0].values.mul_(2)
         cache.layers[1].keys.data = cache.layers[1].keys.flip(2)
-        mistral(IDS[:, 6:7], cache=other)
-        mistral(IDS[:, 7:9], cache=cache)
+        mistral(IDS[:, 6:7], **holding(other))
+        mistral(IDS[:, 7:9], **holding(cache))
         cache.crop(-1)
-        return [mistral(IDS[:, 9:10], cache=x).logits for x in (cache, other)]
+        return [mistral(IDS[:, 9:10], **holding(x)).logits for x in (cache, other)]
 
     assert routes.error(*fused_and_not(mistral, branch)) < BOUND
 

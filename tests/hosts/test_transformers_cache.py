@@ -1,5 +1,4 @@
 import copy
-import inspect
 import pickle
 from pydoc_data.topics import topics
 
@@ -13,7 +12,7 @@ from architectures import tiny
 from attn8.cache.reading import FLOAT_COPY
 from attn8.integrations.transformers import Attn8Cache
 from attn8.numerics.metrics import relative_error
-from models import tiny_causal_lm
+from models import holding, tiny_causal_lm
 
 TOKENS = torch.randint(3, 100, (2, 220), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(220) >= torch.tensor([[0], [70]])).long()
@@ -35,12 +34,6 @@ LAYER_TYPES = {
 def no_gradients():
     with torch.no_grad():
         yield
-
-
-def holding(cache):
-    """Older versions of transformers call it past_key_values."""
-    takes = inspect.signature(transformers.LlamaModel.forward).parameters
-    return {"cache" if "cache" in takes else "past_key_values": cache}
 
 
 def stepped(model, cache, cuts=(150, 151, 152, 157, 200), tokens=TOKENS, mask=None):

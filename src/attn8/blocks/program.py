@@ -25,6 +25,7 @@ class Stage:
     tensors: list[int] = field(default_factory=list)  # The registers that it reads or writes.
     outputs: list[tuple[int, int, torch.dtype]] = field(default_factory=list)  # With their width.
     noted: list[Step] = field(default_factory=list)  # Its linear layers and attention, in order.
+    attending: list[str] = field(default_factory=list)  # The modules whose attention it runs.
 
 
 @dataclass(eq=False)
@@ -93,6 +94,7 @@ def _read_from_elsewhere(steps: list[Any]) -> list[Slot]:
 def _stage(steps: list[Any], constants: list[Step], stored: Stored) -> Stage:
     stage = Stage(steps[0].sequence)
     stage.noted = [step for step in steps if step.takes_many_tokens]
+    stage.attending = [step.name.module for step in steps if step.op is Op.ATTEND]
     ordered = _with_loads_and_stores(_with_layers_side_by_side(steps), stored, stage)
     runs = [list(run) for _, run in groupby(ordered, lambda x: x.takes_many_tokens)]
     runs = [[*_constants_for(run, constants), *run] for run in runs]

@@ -12,9 +12,10 @@ from attn8.backends.cpu import _native, machine
 from attn8.backends.cpu.backend import capsule
 from attn8.blocks.program import Program, Stage
 from attn8.blocks.steps import ALL_TOKENS, BATCH, TOKENS, Call, Op, Register, UnfusableError, View
+from attn8.blocks.trace import PLAIN
 from attn8.dispatch import record
 from attn8.dispatch.caller import Caller
-from attn8.dispatch.decide import why_short
+from attn8.dispatch.decide import TOO_FEW_QUERIES
 from attn8.intercept.handler import Handler
 from attn8.spec.recipe import LINEAR_NOISE_LIMITS
 from attn8.torch_private import is_unwritten, storage_address
@@ -54,7 +55,7 @@ class Weights:
         if {*self._storages[: len(self._mirrored)]} & {*self._storages[len(self._mirrored) :]}:
             raise UnfusableError("its weights share memory with its biases")
         self._layout, self._changes = self._read(), Mirror.changes
-        self._stages: dict[Stage, _native.Stage] = {}
+        self._stages: dict[Stage, tuple[Any, list[Caller]]] = {}
 
     def _read(self) -> list[Any]:
         tensors = [*self._plain, *map(_codes, self._coded)]
@@ -84,7 +85,8 @@ class Weights:
         self._changes = changes
         return True
 
-    def native(self, stage: Stage) -> "_native.Stage":
+    def bound(self, stage: Stage) -> tuple["_native.Stage", list[Caller]]:
+        """The stage on these weights, and the counts of its linear layers."""
         if stage not in self._stages:
             layers = [
                 (*map(capsule, (*self._held[name], x.bias)), LINEAR_NOISE_LIMITS[x.precision])
@@ -93,7 +95,8 @@ class Weights:
             ]
             weights = [capsule(self._others[name].detach().view(-1)) for name in stage.weights]
             sizes = stage.sizes[0], stage.sizes[1]
-            self._stages[stage] = _native.Stage(self.isa, stage.steps, sizes, layers, weights)  # type: ignore[arg-type]
+            native = _native.Stage(self.isa, stage.steps, sizes, layers, weights)  # type: ignore[arg-type]
+            self._stages[stage] = native, [self.layers[name].caller for name in stage.layers]
         return self._stages[stage]
 
 
@@ -145,22 +148,22 @@ class Runner:
             return functools.partial(
                 _view, self._stored[nest.value.slot, nest.dtype], *nest.value[1:]
             )
+        if _is_constant(nest):
+            return lambda _: nest
         if type(nest) is dict:
             own = {key: self._getter(x) for key, x in nest.items()}
             return lambda registers: {key: get(registers) for key, get in own.items()}
         if type(nest) in (tuple, list):
             kind, items = type(nest), [*map(self._getter, nest)]
             return lambda registers: kind([get(registers) for get in items])
-        if hasattr(nest, "is_exported"):
-            return lambda registers: nest.at_run_time(registers[-1])
-        return lambda _: nest
+        return lambda registers: nest.at_run_time(registers[-1])
 
     def is_ready(self, tensors: list[Tensor], running: Running) -> bool:
         registers = [*tensors, running]
-        return all(
-            call.is_ready(running, *[get(registers) for get in getters])
-            for call, getters in self._conditions
-        )
+        for call, getters in self._conditions:
+            if not call.is_ready(running, *[get(registers) for get in getters]):
+                return False
+        return True
 
     def run(self, tensors: list[Tensor], weights: Weights, running: Running, counts: bool) -> Any:
         registers: list[Any] = [*tensors, *[None] * (self._size - len(tensors)), running]
@@ -176,33 +179,50 @@ class Runner:
             for number, width, dtype in part.outputs:
                 registers[number] = first.new_empty((batch, tokens, width), dtype=dtype)
             given = [to_dlpack(registers[number]) for number in part.tensors]
-            widened = weights.native(part).run(given, batch, tokens, threads)
+            native, callers = weights.bound(part)
+            widened = native.run(given, batch, tokens, threads)
             if counts:
-                _note(part, weights, running, registers, (batch, tokens), widened)
+                _count(part, callers, running)
+                if record.recorders.open:
+                    _record(part, weights, running, registers, (batch, tokens), widened)
         return self._result(registers)
 
 
-def _note(
+def _is_constant(nest: Any) -> bool:
+    """A list or a dict is not, since its receiver may change it."""
+    return all(map(_is_constant, nest)) if type(nest) is tuple else type(nest) in PLAIN
+
+
+def _short_reason(handler: Handler) -> str:
+    return record.BY_CHOICE if handler.method.precision == "exact" else TOO_FEW_QUERIES
+
+
+def _count(stage: Stage, callers: list[Caller], running: Running) -> None:
+    for caller in callers:
+        caller.linear_calls += 1
+    for name in stage.attending:
+        if (handler := running.handlers.get(name)) is not None:
+            record.count_short(_short_reason(handler), handler.caller)
+
+
+def _record(
     stage: Stage, weights: Weights, running: Running, registers: list[Any], size: tuple[int, int],
     widened: list[int],
 ) -> None:  # fmt: skip
-    (batch, tokens), is_recorded = size, bool(record.recorders.open)
+    batch, tokens = size
     for step in stage.noted:
         if step.op is Op.LINEAR:
             layer = weights.layers[step.name]
-            layer.caller.linear_calls += 1
-            if is_recorded:
-                shapes = (1, 1, batch * tokens, step.width), (1, 1, *layer.form[:2]), ()
-                how = "cpu", layer.precision, None, weights.isa
-                count = widened[stage.layers.index(step.name)]
-                record.note(record.Call(*how, *shapes, layer.caller.name, "linear", count))
+            shapes = (1, 1, batch * tokens, step.width), (1, 1, *layer.form[:2]), ()
+            how = "cpu", layer.precision, None, weights.isa
+            count = widened[stage.layers.index(step.name)]
+            record.note(record.Call(*how, *shapes, layer.caller.name, "linear", count))
         elif (handler := running.handlers.get(step.name.module)) is not None:
-            query = batch, step.groups, tokens, step.width
             keys = [registers[x.number] for x in step.name.tensors]
             keys = keys or [(batch, step.name.key_heads, tokens, step.width)] * 2
-            precision, _, tolerance = handler.method
-            reason = record.BY_CHOICE if precision == "exact" else why_short(query, 0, "auto", None)
-            record.note_short(reason or "", (query, *keys), handler.caller, tolerance)
+            operands = (batch, step.groups, tokens, step.width), *keys
+            tolerance = handler.method.tolerance
+            record.record_exact(_short_reason(handler), operands, handler.caller, tolerance)
 
 
 def _view(register: int, axes: tuple[Any, ...], offset: int, registers: list[Any]) -> Tensor:

@@ -85,21 +85,25 @@ def note_exact(reason: str | None, operands: Iterable[Any], caller: Caller | Non
     if caller is not None:
         caller.count(reason or BY_CHOICE)
     if recorders.open:
-        _record_exact(reason, operands, caller, None)
+        record_exact(reason, operands, caller, None)
 
 
 def note_short(
     reason: str, operands: Iterable[Any], caller: Caller, tolerance: float | None
 ) -> None:
     """The same without a lock, for a call that takes microseconds."""
+    count_short(reason, caller)
+    if recorders.open:
+        record_exact(reason, operands, caller, tolerance)
+
+
+def count_short(reason: str, caller: Caller) -> None:
     this_thread.calls += 1
     caller.short_calls[reason] += 1
     caller.notices.met_attention = True
-    if recorders.open:
-        _record_exact(reason, operands, caller, tolerance)
 
 
-def _record_exact(
+def record_exact(
     reason: str | None, operands: Iterable[Any], caller: Caller | None, tolerance: float | None
 ) -> None:
     query, key, value = map(_four_axes, operands)

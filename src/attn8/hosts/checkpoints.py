@@ -63,8 +63,8 @@ class Loading:
         """What the model is to hold, given what the checkpoint does."""
         if self._is_stored and looks_coded(value) and empty.is_floating_point():
             return nn.Parameter(CodedWeight.stored(value, empty, name), requires_grad=False)
-        if not self.codes(name):
-            return value
+        if not self.codes(name):  # transformers 5.17 leaves a renamed weight in its stored type.
+            return value.to(empty.dtype) if value.is_floating_point() else value
         if value.shape != empty.shape:
             raise ValueError(
                 f"{name} has shape {tuple(value.shape)}, and the model needs {tuple(empty.shape)}"

@@ -3,15 +3,19 @@
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import nn
 
-_registrations = [0]  # Of any module with any other, in this process.
+_registrations = [0]  # With any of these modules.
+_parents: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 _forward_of = attrgetter("forward")
 
 
-def _count_registration(*_: Any) -> None:
-    _registrations[0] += 1
+def _count_registration(parent: nn.Module, *_: Any) -> None:
+    """Others do not count: a forward that slices a ModuleList makes a new one each time."""
+    if id(parent) in _parents:
+        _registrations[0] += 1
 
 
 nn.modules.module.register_module_module_registration_hook(_count_registration)
@@ -22,6 +26,7 @@ class Structure:
 
     def __init__(self, root: nn.Module, attending: list[nn.Module]) -> None:
         self._modules = list(root.modules())[1:]  # Less the root, which holds this object.
+        _parents.update({id(module): module for module in (root, *self._modules)})
         self._attributes = [vars(module) for module in attending if module is not root]
         classes = {type(root), *map(type, self._modules)}
         self._classes = [cls for cls in classes if not cls.__module__.startswith("torch.")]

@@ -159,7 +159,7 @@ class StandIn:
             isinstance(x, View) and heads_of(x, x.value.slot.sequence) for x in views
         ]
         if all(rows):
-            sizes = [(x.value.axes[1][0], x.value.axes[3][0], x.dtype) for x in views]
+            sizes = tuple((x.value.axes[1][0], x.value.axes[3][0], x.dtype) for x in views)
             given = self, views[0].value.slot.sequence, sizes
             call.inline = [Call(_make_room, given, call.results, is_ready=_has_plain_layer)]
             for own, (heads, width, _), to in zip(rows, sizes, call.results, strict=True):

@@ -54,7 +54,7 @@ class _Quantizer(HfQuantizer):
         self.loading = Loading(model, self.quantization_config, self.pre_quantized)  # type: ignore[arg-type]
         self.dtypes = model._get_dtype_plan(model.config.dtype)
         self.errors: list[ValueError] = []
-        self._keys = {name.rpartition(".")[2] for name, x in model.named_parameters() if x.ndim > 1}
+        self._keys = {name.rpartition(".")[2] for name, _ in model.named_parameters()}
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return self.loading.codes(param_name)
