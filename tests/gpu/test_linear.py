@@ -8,6 +8,7 @@ import attn8
 from attn8.backends.protocol import LOST_THE_RACE, TOO_SMALL
 from attn8.backends.triton import backend, compiled, linear, race, verdict
 from attn8.backends.triton.tiles import Target, target_of
+from attn8.numerics.metrics import relative_error
 from attn8.weights import on_gpu
 from engines import TRITON_DEVICE, moved
 
@@ -139,12 +140,11 @@ def test_any_write_to_the_weights_is_seen():
     )
 
 
-def test_a_bias_of_another_shape_is_left_to_torch():
+def test_a_bias_of_another_shape_is_added_afterwards():
     layer, x = nn.Linear(64, 64).to(DEVICE), torch.randn(4, 64, device=DEVICE)
     layer.bias.data = torch.randn(4, 64, device=DEVICE)
     want = layer(x)
-    with pytest.warns(UserWarning, match="one bias for each output"):
-        assert torch.equal(attn8.apply(layer, linear=True, backend="triton")(x), want)
+    assert 0 < relative_error(attn8.apply(layer, linear=True, backend="triton")(x), want) < 0.03
 
 
 def test_autocast_and_compile():
