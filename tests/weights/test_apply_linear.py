@@ -166,6 +166,16 @@ def test_a_storage_may_be_freed_and_filled_again():
     assert relative_error(layer(X), X @ new.T) < 0.02
 
 
+@pytest.mark.parametrize("then", [lambda layer: layer(X), attn8.remove], ids=["call", "remove"])
+def test_a_weight_that_has_grown_in_place_is_repaired(then):
+    layer = attn8.apply(nn.Linear(512, 512, bias=False).requires_grad_(False), linear=True)
+    layer(X)
+    layer.weight.resize_(600, 512)
+    then(layer)
+    layer.weight.copy_(new := torch.randn(600, 512))
+    assert relative_error(layer(X), X @ new.T) < 0.02
+
+
 class Casting(nn.Linear):
     def forward(self, x):
         return 2 * nn.functional.linear(x, self.weight.to(x.dtype), self.bias)

@@ -74,7 +74,7 @@ class Mirror:
             if (self := _mirrors.pop(storage := weight.untyped_storage(), None)) is None:
                 return
             cls.changes += 1
-            storage.data_ptr()  # This clears the mark.
+            _unmark(weight)
             vars(storage).pop("resize_", None)
             is_ours = self._mapping is not None and self._address == storage.data_ptr()
             if self._mapping is not None and is_ours and memory.is_private(weight):
@@ -86,7 +86,7 @@ class Mirror:
                 swap_memory(storage, self._mapping)
 
     def _mark(self, weight: Tensor, storage: UntypedStorage) -> bool:
-        self._address, users = storage.data_ptr(), (users_of(weight), storage.is_shared())
+        self._address, users = _unmark(weight), (users_of(weight), storage.is_shared())
         if users == self._refused_with:
             return False
         self._refused_with = users
@@ -119,6 +119,16 @@ class Mirror:
         entry = Entry(codes, checksum, floats.T if form.transposed else floats, self._epoch)
         self._entries[key] = entry
         return entry
+
+
+def _unmark(weight: Tensor) -> int:
+    """Returns the storage's address."""
+    try:
+        return weight.untyped_storage().data_ptr()
+    except RuntimeError:
+        # Growing a marked tensor leaves half of the mark, on which torch fails. This completes it.
+        mark_unwritten(weight)
+        return weight.untyped_storage().data_ptr()
 
 
 def _resize(reference: "weakref.ref[UntypedStorage]", size: int) -> Any:
