@@ -47,7 +47,6 @@ class Weights:
         self.layers, self._others, self.isa = layers, others, machine.selected()
         self._coded = [x.weight for x in layers.values() if type(x.weight) is CodedWeight]
         self._mirrored = [x.weight for x in layers.values() if type(x.weight) is not CodedWeight]
-        self._changes = Mirror.changes
         self._held = {name: _codes_of(layer) for name, layer in layers.items()}
         biases = [x.bias for x in layers.values() if x.bias is not None]
         self._plain = [*self._mirrored, *biases, *others.values()]
@@ -94,8 +93,7 @@ class Weights:
                 for x in [self.layers[name]]
             ]
             weights = [capsule(self._others[name].detach().view(-1)) for name in stage.weights]
-            sizes = stage.sizes[0], stage.sizes[1]
-            native = _native.Stage(self.isa, stage.steps, sizes, layers, weights)  # type: ignore[arg-type]
+            native = _native.Stage(self.isa, stage.steps, stage.sizes, layers, weights)  # type: ignore[arg-type]
             self._stages[stage] = native, [self.layers[name].caller for name in stage.layers]
         return self._stages[stage]
 
