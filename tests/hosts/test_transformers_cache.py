@@ -1,5 +1,6 @@
 import copy
 import pickle
+import re
 from pydoc_data.topics import topics
 
 import pytest
@@ -206,13 +207,37 @@ def test_neither_a_copy_nor_returned_keys_change_with_the_cache(duplicate):
     assert max(relative_error(x + 0, want) for x in (keys, held, duplicate(held))) < 0.01
 
 
+def test_code_that_takes_the_memory_of_keys_gets_their_values_or_an_error():
+    (cache, floats), _ = twins()
+    keys, want = cache.layers[0].keys, floats.layers[0].keys
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        torch.zeros_like(want).data = keys
+    with pytest.raises((RuntimeError, BufferError)):
+        torch.utils.dlpack.to_dlpack(keys)
+    assert relative_error(torch.from_dlpack(keys), want) < 0.01
+    assert want.double().type_as(keys).device == keys.device == want.device
+
+
+def test_a_pickle_names_only_the_loader_and_public_classes():
+    (cache, _), _ = twins()
+    names = set(re.findall(rb"attn8[\w.]+\n\w+", pickle.dumps(cache, protocol=2)))
+    assert names == {b"attn8.stored\nload", b"attn8.cache.kv_cache\nKVCache"}
+
+
 def test_keys_can_be_assigned_but_not_written_in_place():
     caches, _ = twins()
     for (layer,) in (cache.layers for cache in caches):
         layer.keys, layer.values = layer.keys[:, :, 5:], 0.5 * layer.values[:, :, 5:]
     assert_alike(caches)
     layer = caches[0].layers[0]
-    for write in (torch.Tensor.zero_, lambda x: x.__setitem__(0, 1.0)):
+    for write in (
+        torch.Tensor.zero_,
+        lambda x: x.__setitem__(0, 1.0),
+        lambda x: x.__imul__(2),
+        lambda x: torch.nn.functional.relu(x, inplace=True),
+        lambda x: torch.ones(x.shape, out=x),
+        lambda x: setattr(x, "data", x + 1),
+    ):
         with pytest.raises(TypeError, match="in place"):
             write(layer.keys)
     layer.keys = layer.keys + 0

@@ -1,5 +1,6 @@
 """Lets a cache pass through code that expects tensors of keys and values."""
 
+import re
 from typing import Any
 
 import torch
@@ -8,15 +9,16 @@ from attn8.cache.reading import Reading
 from attn8.dispatch.attention import shaped, solve
 from attn8.dispatch.caller import Caller
 from attn8.spec.describe import describe
+from attn8.spec.stand_in import NEED_NO_VALUES, StandIn
 from attn8.torch_private import (
     builtin_sdpa,
     subclasses_disabled,
-    tensor_without_data,
     tree_map,
     written_arguments,
 )
 
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_WRITES = re.compile(r"[a-z].*_(\.\w+)?|__set(item)?__")  # By torch's names.
 _ALL = slice(None)
 _NEW_AXIS_AFTER_HEADS = (_ALL, _ALL, None, _ALL, _ALL)
 _STEP_OPTIONS = {
@@ -30,7 +32,7 @@ _STEP_OPTIONS = {
 }
 
 
-class CachedTensor(torch.Tensor):
+class CachedTensor(StandIn):
     """Has a shape but no data. Attention reads the cache; any other op gets a float copy.
 
     It follows the three ops with which transformers repeats each key head for its queries.
@@ -44,7 +46,7 @@ class CachedTensor(torch.Tensor):
     def __new__(
         cls, reading: Reading, is_key: bool, shape: Any, like: torch.Tensor, repeats: int = 1
     ) -> "CachedTensor":
-        self: CachedTensor = tensor_without_data(cls, shape, like.dtype, like.device)
+        self: CachedTensor = super().__new__(cls, shape, like)
         self.reading, self.is_key, self.repeats = reading, is_key, repeats
         self.shape = torch.Size(shape)
         return self
@@ -54,6 +56,12 @@ class CachedTensor(torch.Tensor):
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.plain(self).clone()  # type: ignore[no-any-return]
+
+    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
+        """torch's own would swallow the error, and Python would then write to a copy."""
+        raise _read_only()
+
+    __isub__ = __imul__ = __itruediv__ = __ipow__ = __iadd__
 
     def attend(
         self,
@@ -121,19 +129,22 @@ class CachedTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in NEED_NO_VALUES:
+            with subclasses_disabled():
+                return func(*args, **kwargs)
         if func is builtin_sdpa:
-            call = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | (kwargs or {})
+            call = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | kwargs
             if type(key := call.pop("key")) is CachedTensor:
                 return key.attend(call.pop("query"), call.pop("value"), call)
         elif args and type(args[0]) is CachedTensor:
-            if func is torch.Tensor.__setitem__:
+            if kwargs.get("inplace") or _WRITES.fullmatch(getattr(func, "__name__", "")):
                 raise _read_only()
-            if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
-                return func(cls.plain(args[0]), *args[1:], **(kwargs or {}))
             if not kwargs and (repeated := args[0]._repeated(func, args[1:])) is not None:
                 return repeated
-        with subclasses_disabled():
-            return func(*args, **(kwargs or {}))
+        if type(kwargs.get("out")) is CachedTensor:
+            raise _read_only()
+        return func(*tree_map(cls.plain, args), **tree_map(cls.plain, kwargs))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -8,21 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn8.spec.stand_in import NEED_NO_VALUES, StandIn
 from attn8.torch_private import (
     functions_disabled,
     outside_graphs,
     subclasses_disabled,
     take_over,
-    tensor_without_data,
     tree_map,
-)
-
-NEED_NO_VALUES = frozenset(
-    [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__]
-    + [
-        getattr(Tensor, x).__get__
-        for x in ["shape", "ndim", "dtype", "layout", "requires_grad", "is_nested"]
-    ]
 )
 
 
@@ -43,28 +35,8 @@ class Computation:
                 self._is_done = True
 
 
-class Deferred(Tensor):
-    """To torch's C++ it is a meta tensor, so code that takes its memory directly is refused."""
-
+class Deferred(StandIn):
     computation: Computation
-    _device: torch.device
-
-    def __new__(cls, shape: tuple[int, ...], like: Tensor) -> Any:
-        self = tensor_without_data(cls, shape, like.dtype, torch.device("meta"))
-        self._device = like.device
-        return self
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return vars(self).get("_device") or self.device
-
-    @property
-    def is_cpu(self) -> bool:  # type: ignore[override]
-        return self.device.type == "cpu"
-
-    @property
-    def is_cuda(self) -> bool:  # type: ignore[override]
-        return self.device.type == "cuda"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

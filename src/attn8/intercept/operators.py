@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from attn8.intercept.deferred import NEED_NO_VALUES
+from attn8.spec.stand_in import NEED_NO_VALUES
 from attn8.torch_private import run_while_tracing
 
 PRODUCTS = ("matmul", "baddbmm", "einsum")

@@ -12,6 +12,7 @@ State = dict[str, Any]
 VERSIONS = {
     "plan": 3,  # The first had no tolerances, and the second no weights.
     "cache": 2,
+    "cache part": 1,  # Of an Attn8Cache. Before these, pickles named its classes.
     "checkpoint": 1,
     "weight": 1,
     "state hook": 1,

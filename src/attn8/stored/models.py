@@ -1,4 +1,4 @@
-"""How an applied model or estimator is pickled and copied.
+"""How an applied model, an estimator or an Attn8Cache is pickled and copied.
 
 A model holds its policy, and its modules are classified again at its first call. Each keeps its
 role too, so that it can be compiled before that, or run apart from its model.
@@ -69,6 +69,15 @@ def _estimator(_: State, base: type) -> Any:
     return object.__new__(applied_class(base))
 
 
+def _cache_part(state: State) -> Any:
+    """Without bits, its attributes follow."""
+    from attn8.hosts.transformers.cache import PARTS  # It imports transformers.
+
+    part = PARTS[state["part"]]
+    return part(state["bits"]) if "bits" in state else object.__new__(part)
+
+
+BUILDERS["cache part"] = _cache_part
 BUILDERS.update(
     policy=_policy,
     installation=_installation,

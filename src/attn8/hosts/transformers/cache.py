@@ -1,6 +1,7 @@
 """A transformers Cache that holds the keys and values of full attention in few bits."""
 
 import copy
+import copyreg
 import functools
 import inspect
 import sys
@@ -18,7 +19,15 @@ from transformers.cache_utils import (
 )
 
 from attn8.cache.kv_cache import check_bits
-from attn8.hosts.transformers.cache_layers import PagedLayer, WindowLayer, bytes_of, own_layer
+from attn8.hosts.transformers.cache_layers import (
+    PagedHybridLayer,
+    PagedLayer,
+    WindowLayer,
+    bytes_of,
+    own_layer,
+)
+from attn8.stored import load, reduced
+from attn8.stored.formats import stamped
 
 _NEEDS_CONFIG = (
     "this model has layers that are not full attention; pass Attn8Cache(config=model.config)"
@@ -59,7 +68,8 @@ class Attn8Cache(DynamicCache):
             raise TypeError(f"config is a {type(config).__name__}; pass model.config")
         super().__init__(config=config)
         if not self.layers:
-            self.layer_class_to_replicate = functools.partial(PagedLayer, bits)  # type: ignore[assignment]
+            part = {"part": "paged", "bits": bits}
+            self.layer_class_to_replicate = functools.partial(load, stamped("cache part", part))  # type: ignore[assignment]
             return
         self.layers = [own_layer(layer, bits) for layer in self.layers]
         if not any(isinstance(layer, PagedLayer) for layer in self.layers):
@@ -145,6 +155,15 @@ def _needing_config(method: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
+# By the names that pickles know them by.
+PARTS: dict[str, Any] = {
+    "whole": Attn8Cache,
+    "paged": PagedLayer,
+    "hybrid": PagedHybridLayer,
+    "window": WindowLayer,
+}
+for _name, _class in PARTS.items():
+    copyreg.pickle(_class, lambda x, name=_name: (*reduced("cache part", {"part": name}), vars(x)))  # type: ignore[arg-type]
 for _name in _OF_OTHER_LAYERS:
     if hasattr(DynamicCache, _name):
         setattr(Attn8Cache, _name, _needing_config(getattr(DynamicCache, _name)))
