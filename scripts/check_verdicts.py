@@ -8,12 +8,12 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from attn8.bench import runner, summary
-from attn8.bench.config import checked_config
+from attn8.lab.bench import runner, summary
+from attn8.lab.bench.config import checked_config
 
 SLOWED_WORKER = """#!{python}
 import runpy, time
-import attn8.bench.kernel as kernel
+import attn8.lab.bench.kernel as kernel
 
 def slowed(*args, attention=kernel.attention, **kwargs):
     start = time.perf_counter()
@@ -24,7 +24,7 @@ def slowed(*args, attention=kernel.attention, **kwargs):
     return out
 
 kernel.attention = slowed
-runpy.run_module("attn8.bench.worker", run_name="__main__")
+runpy.run_module("attn8.lab.bench.worker", run_name="__main__")
 """
 
 

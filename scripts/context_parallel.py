@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 import attn8.integrations.diffusers  # noqa: F401
-from attn8.measure.timing import alternate, speedup
 from attn8.numerics.metrics import relative_error
+from attn8.timing import alternate, speedup
 
 HEADS, TEXT, ROUNDS = 6, 512, 7
 

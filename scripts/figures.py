@@ -14,12 +14,12 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attn8
 from attn8.integrations.transformers import Attn8Cache
-from attn8.measure.hub import quieten_transformers
-from attn8.measure.media import as_pixels, open_sound
-from attn8.measure.runtimes import in_onnxruntime_int8
-from attn8.measure.samples import SPEECH, default_text, load_photograph
-from attn8.measure.timing import alternate, speedup
-from attn8.measure.usage import peak_extra_bytes
+from attn8.lab.measure.hub import quieten_transformers
+from attn8.lab.measure.media import as_pixels, open_sound
+from attn8.lab.measure.runtimes import OnnxRuntimeInt8
+from attn8.lab.measure.samples import SPEECH, default_text, load_photograph
+from attn8.lab.measure.usage import peak_extra_bytes
+from attn8.timing import alternate, speedup
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -182,7 +182,7 @@ def jobs():
             "linear": applied_twin(model, linear=True),
         }
         if with_onnx:
-            models["onnxruntime_int8"] = in_onnxruntime_int8(model, inputs)
+            models["onnxruntime_int8"] = OnnxRuntimeInt8(model, inputs)
         want, *others = (each(**inputs)[0] for each in models.values())
         cosines = [f"{torch.cosine_similarity(x, want, dim=-1).mean():.5f}" for x in others]
         title = f"{build.args}, token cosines {', '.join(cosines)}"

@@ -18,8 +18,8 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import attn8
 from attn8.backends.cpu import machine
 from attn8.backends.cpu.profit import Sizes, why_unprofitable
-from attn8.measure.timing import alternate
 from attn8.spec.describe import describe
+from attn8.timing import alternate
 
 ROUNDS = 7
 PRODUCTS = 1e6, 6e8  # The decision is close only within this range.

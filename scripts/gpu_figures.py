@@ -26,10 +26,10 @@ from attn8.backends.triton.kernels.arguments import TILE
 from attn8.backends.triton.kernels.places import carve
 from attn8.backends.triton.kernels.runs import eight_bits_suffice
 from attn8.backends.triton.tiles import Target, Tile
-from attn8.measure.timing import alternate, speedup
 from attn8.numerics.metrics import relative_error
 from attn8.spec.describe import describe
 from attn8.spec.problem import Problem
+from attn8.timing import alternate, speedup
 from quick_interpreter import quickened
 
 # With pixels or tokens.
@@ -149,8 +149,8 @@ class Layers(TorchFunctionMode):
 def errors() -> Iterator[Figure]:
     import transformers
 
-    from attn8.measure.hub import quieten_transformers
-    from attn8.measure.samples import sample_inputs
+    from attn8.lab.measure.hub import quieten_transformers
+    from attn8.lab.measure.samples import sample_inputs
 
     torch.manual_seed(0)
     quieten_transformers()

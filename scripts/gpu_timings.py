@@ -17,11 +17,11 @@ from attn8.backends.protocol import KernelError
 from attn8.backends.triton import backend, launch, linear, race
 from attn8.backends.triton.compiled import Launch, Launcher
 from attn8.backends.triton.tiles import Target, Tile, target_of
-from attn8.measure.peers import ANYWHERE, ON_GPUS, Inputs, UnavailableError
-from attn8.measure.timing import speedup, time_call
+from attn8.lab.measure.peers import ANYWHERE, ON_GPUS, Inputs, UnavailableError
 from attn8.numerics.metrics import relative_error
 from attn8.spec.describe import describe
 from attn8.spec.problem import Problem
+from attn8.timing import alternate, speedup, time_call
 
 IS_REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu") if IS_REHEARSAL else torch.device("cuda", 0)
@@ -92,12 +92,8 @@ def variant(inputs: Inputs, **changes: Any) -> Callable[[], torch.Tensor]:
 
 
 def alternating(arms: dict[str, Callable[[], Any]]) -> dict[str, list[float]]:
-    seconds: dict[str, list[float]] = {name: [] for name in arms}
-    for turn in range(ROUNDS):
-        for name, arm in list(arms.items())[:: -1 if turn % 2 else 1]:
-            total = time_call(lambda arm=arm: [arm() for _ in range(CALLS_PER_ROUND)], DEVICE)
-            seconds[name].append(total / CALLS_PER_ROUND)
-    return seconds
+    measure = functools.partial(time_call, device=DEVICE, repeats=CALLS_PER_ROUND)
+    return alternate(arms, ROUNDS, measure)
 
 
 def compare(inputs: Inputs, own: Arms) -> dict[str, Any]:

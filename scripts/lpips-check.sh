@@ -10,5 +10,5 @@ wheel=$(echo build/wheel/*.whl)
 "$bin/python" -m venv --clear "$newest"
 "$newest/bin/pip" install --quiet "${wheel}[lpips]" pytest hypothesis
 "$newest/bin/python" -c 'import torch, torchvision; print("torch", torch.__version__)'
-"$newest/bin/pytest" -q tests/quality/test_lpips.py tests/conformance tests/backends/test_cpu.py
+"$newest/bin/pytest" -q tests/lab/quality/test_lpips.py tests/conformance tests/backends/test_cpu.py
 scripts/package-check.sh "$bin" "$PWD/$wheel"

@@ -14,8 +14,8 @@ import transformers
 from torch import nn
 
 import attn8
-from attn8.measure.hub import quieten_transformers
-from attn8.measure.timing import alternate, speedup
+from attn8.lab.measure.hub import quieten_transformers
+from attn8.timing import alternate, speedup
 
 LAYERS, HEADS, WIDTH, SECONDS = 12, 4, 256, 6
 

@@ -11,9 +11,9 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.overrides import TorchFunctionMode
 
 import attn8
-from attn8.measure.activations import call_of_layer
-from attn8.measure.hub import quieten_transformers
-from attn8.measure.samples import default_text
+from attn8.lab.measure.activations import call_of_layer
+from attn8.lab.measure.hub import quieten_transformers
+from attn8.lab.measure.samples import default_text
 
 DINO = "facebook/dinov2-small"
 TOLERANCE = 0.03

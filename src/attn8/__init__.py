@@ -1,7 +1,6 @@
 """8-bit attention for PyTorch."""
 
 from attn8 import compat, distributed
-from attn8.advice.check import check
 from attn8.cache.kv_cache import KVCache
 from attn8.dispatch.attention import attention
 from attn8.dispatch.prepare import Prepared, prepare
@@ -10,6 +9,7 @@ from attn8.dispatch.varlen import attention_varlen
 from attn8.hosts.apply import apply, convert, remove, stats
 from attn8.hosts.calibrate import calibrate
 from attn8.hosts.enabled import enabled
+from attn8.lab.advice.check import check
 from attn8.numerics.quantize import quantize
 from attn8.plans.plan import Plan
 from attn8.spec.quantized import Quantized

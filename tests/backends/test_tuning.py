@@ -7,8 +7,8 @@ import attn8
 from attn8.backends import tuning
 from attn8.backends.cpu import machine
 from attn8.backends.cpu.backend import SCHEDULES
-from attn8.bench import tune
-from attn8.measure.statistics import Ratio
+from attn8.lab.bench import tune
+from attn8.lab.measure.statistics import Ratio
 from commands import attn8_command
 from oracle import inputs
 

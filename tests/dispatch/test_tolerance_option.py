@@ -8,7 +8,7 @@ import torch
 
 import attn8
 from attn8.dispatch.decide import TOO_TIGHT
-from attn8.measure.usage import peak_extra_bytes
+from attn8.lab.measure.usage import peak_extra_bytes
 from models import Attend, idle_warnings, needs_tuned_kernel
 from oracle import attention64, clustered, head_error, inputs
 

@@ -45,11 +45,11 @@ def clock(monkeypatch, speedup):
     """Returns the calls that were timed."""
     timed = []
 
-    def seconds(call, device):
+    def seconds(call, device, repeats):
         timed.append(call)
         return speedup if call.func is race.exact else 1.0
 
-    monkeypatch.setattr(race, "_seconds", seconds)
+    monkeypatch.setattr("attn8.timing.time_call", seconds)
     return timed
 
 

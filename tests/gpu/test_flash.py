@@ -20,7 +20,7 @@ from attn8.backends.triton import (
     verdict,
 )
 from attn8.backends.triton.tiles import target_of
-from attn8.measure import peers
+from attn8.lab.measure import peers
 from attn8.spec.describe import describe
 from engines import TRITON_DEVICE, Engine, moved
 from oracle import attention64, head_error, inputs
@@ -123,7 +123,7 @@ def test_it_runs_where_it_beat_attn8s_own_fp8_kernel(monkeypatch):
 
 
 def test_it_does_not_run_where_it_lost_or_is_missing(monkeypatch):
-    monkeypatch.setattr(race, "_seconds", lambda call, _: 1.0)
+    monkeypatch.setattr("attn8.timing.time_call", lambda *_, **__: 1.0)
     assert where_it_ran(precision="fp8")[0] == "triton"
     assert verdict.load(DEVICE).speedups == {"FlashAttention-3 64,64 float32 fp8 64": 1.0}
     monkeypatch.setitem(sys.modules, "flash_attn_interface", None)

@@ -368,7 +368,7 @@ def test_plans(tmp_path):
     [("openai-community/gpt2", 48), ("HuggingFaceTB/SmolLM2-135M-Instruct", 210)],
 )
 def test_a_language_model_keeps_its_perplexity(name, layers):
-    from attn8.measure.samples import default_text
+    from attn8.lab.measure.samples import default_text
 
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -61,7 +61,7 @@ class CachedTensor(StandIn):
         """torch's own would swallow the error, and Python would then write to a copy."""
         raise _read_only()
 
-    __isub__ = __imul__ = __itruediv__ = __ipow__ = __iadd__
+    __isub__ = __imul__ = __itruediv__ = __ipow__ = __iadd__  # type: ignore[assignment]
 
     def attend(
         self,

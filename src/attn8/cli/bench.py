@@ -5,21 +5,29 @@ import typer
 from rich.progress import Progress, TextColumn
 from typer import Option
 
+from attn8.cli.options import (
+    MODEL_HELP,
+    Baseline,
+    Batch,
+    Device,
+    Dtype,
+    Fresh,
+    Length,
+    ModelOption,
+    Tests,
+    Threads,
+    Tolerance,
+    Warmup,
+    model_and_rest,
+)
 from attn8.cli.outputs import refuse_overwriting
 
 if TYPE_CHECKING:
-    from attn8.bench.config import Config
+    from attn8.lab.bench.config import Config
 
 app = typer.Typer(help="Measure speed.", no_args_is_help=True)
 
-Baseline = Annotated[str, Option(help="An arm, such as sdpa. ARM@PYTHON runs another interpreter.")]
-Tests = Annotated[list[str] | None, Option("--test", help="An arm to compare. May be repeated.")]
-Tolerance = Annotated[
-    float | None, Option(help="Adds the arm tolerance=X: sparse, within this error in each head.")
-]
 Out = Annotated[Path | None, Option(help="The result file. An unfinished one is resumed.")]
-Fresh = Annotated[bool, Option("--fresh", help="Replace whatever is at --out.")]
-Dtype = Annotated[str, Option(help="float32, bfloat16 or float16.")]
 Backend = Annotated[
     str | None, Option(help="Force attn8's backend, even where it would fall back.")
 ]
@@ -42,7 +50,7 @@ def kernel(
     layer: Annotated[
         int | None, Option(min=0, help="Of that model; by default its middle.")
     ] = None,
-    length: Annotated[int | None, Option(min=2, help="Its tokens, or pixels a side.")] = None,
+    length: Length = None,
     baseline: Baseline = "sdpa",
     test: Tests = None,
     tolerance: Tolerance = None,
@@ -50,8 +58,8 @@ def kernel(
     causal: Annotated[bool, Option("--causal")] = False,
     mask: Annotated[str, Option(help="none, padding, dense or additive.")] = "none",
     kv_heads: int | None = None,
-    threads: int | None = None,
-    device: str = "cpu",
+    threads: Threads = None,
+    device: Device = "cpu",
     prepared: Annotated[
         bool, Option("--prepared", help="Leave quantizing out of attn8's time.")
     ] = False,
@@ -63,9 +71,9 @@ def kernel(
     fresh: Fresh = False,
 ) -> None:
     """Time attention alone, beside its error."""
-    from attn8.bench.config import checked_config
-    from attn8.bench.kernel import describe_activations
-    from attn8.measure.arms import with_tolerance
+    from attn8.lab.bench.config import checked_config
+    from attn8.lab.bench.kernel import describe_activations
+    from attn8.lab.measure.arms import with_tolerance
 
     shared = _given(
         dtype=dtype, causal=causal, mask=mask, kv_heads=kv_heads, threads=threads, device=device,
@@ -92,24 +100,23 @@ def kernel(
 
 @app.command()
 def model(
-    name: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
+    name: Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
+    model: ModelOption = None,
     baseline: Baseline = "sdpa",
     test: Tests = None,
     tolerance: Tolerance = None,
-    batch: Annotated[int, Option("--batch-size", "--batch")] = 1,
-    length: Annotated[
-        int | None, Option("--input-length", "--length", help="Tokens, or pixels a side.")
-    ] = None,
+    batch: Batch = 1,
+    length: Length = None,
     generate: Annotated[int, Option(help="Tokens to generate; 0 for one forward pass.")] = 0,
     dtype: Dtype = "float32",
     compile_mode: Annotated[
         str, Option("--compile", help="none, default, reduce-overhead or max-autotune.")
     ] = "none",
     hub_kernels: bool = False,
-    warmup: int = 1,
+    warmup: Warmup = 1,
     iterations: int = 3,
-    threads: int | None = None,
-    device: str = "cpu",
+    threads: Threads = None,
+    device: Device = "cpu",
     backend: Backend = None,
     processes: Processes = 3,
     interleave: Annotated[
@@ -119,14 +126,15 @@ def model(
     out: Out = None,
     fresh: Fresh = False,
 ) -> None:
-    """Time a transformers model."""
-    from transformers import AutoConfig
+    """Time a transformers model; by default with auto, linear and the installed runtimes."""
+    from attn8.lab.bench.config import ModelCase, checked_config
+    from attn8.lab.bench.model import installed_peers
+    from attn8.lab.measure.arms import with_tolerance
 
-    from attn8.bench.config import checked_config
-    from attn8.measure.arms import with_tolerance
-    from attn8.measure.hub import load_pretrained
-
-    tests = with_tolerance(test or ["auto"], tolerance)
+    name, others = model_and_rest(model, [name] if name else [])
+    if others:
+        raise ValueError("name the model once: as MODEL or with --model")
+    tests = with_tolerance(test or ["auto", "linear"], tolerance)
     table = _given(
         name=name, batch=batch, length=length, generate=generate, dtype=dtype, compile=compile_mode,
         hub_kernels=hub_kernels, warmup=warmup, iterations=iterations, threads=threads,
@@ -142,7 +150,10 @@ def model(
             "model": [table],
         }
     )
-    load_pretrained(AutoConfig.from_pretrained, name)
+    (case,) = config.cases()
+    assert isinstance(case, ModelCase)
+    peers = installed_peers(case)  # This also fails early for a model that is not there.
+    config.tests += [] if test else peers
     _run(config, out, fresh)
 
 
@@ -155,7 +166,7 @@ def run(
     fresh: Fresh = False,
 ) -> None:
     """Run a sweep, or resume one."""
-    from attn8.bench.config import load_config
+    from attn8.lab.bench.config import load_config
 
     loaded, path = load_config(config), out or config.with_suffix(".result.json")
     if fresh or not _is_unfinished(config):
@@ -165,7 +176,7 @@ def run(
 
 def _is_unfinished(path: Path) -> bool:
     """Such a result may be resumed in place."""
-    from attn8.measure.results import load_result
+    from attn8.lab.measure.results import load_result
 
     try:
         return not load_result(path).get("complete")
@@ -184,9 +195,9 @@ def _refuse_invalid(config: "Config") -> None:
 
 
 def _run(config: "Config", out: Path | None, fresh: bool, is_default: bool = False) -> None:
-    from attn8.bench import runner, summary
-    from attn8.measure.report import as_text
-    from attn8.measure.results import keeping_the_last
+    from attn8.lab.bench import runner, summary
+    from attn8.lab.measure.report import as_text
+    from attn8.lab.measure.results import keeping_the_last
 
     models = [getattr(x, "name", None) or getattr(x, "activations", None) for x in config.cases()]
     refuse_overwriting([out], models, is_default)

@@ -3,9 +3,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from attn8.cli.options import MODEL_HELP
+
 
 def convert(
-    name: Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")],
+    name: Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)],
     out: Annotated[Path, Argument(metavar="OUT", help="A new or empty folder.")],
     skip: Annotated[
         list[str] | None, Option(help="A glob of module names that stay float. May be repeated.")
@@ -15,7 +17,7 @@ def convert(
     """Store a transformers or diffusers model in 8 bits."""
     from rich.filesize import decimal
 
-    from attn8.measure.converting import convert_checkpoint
+    from attn8.lab.measure.converting import convert_checkpoint
 
     before, after = convert_checkpoint(name, out, skip or [], precision.lower())
     print(f"Weights: {decimal(before)} before, {decimal(after)} after ({after / before:.0%})")

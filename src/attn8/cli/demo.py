@@ -13,34 +13,35 @@ from rich.table import Table
 from attn8.cli.outputs import refuse_overwriting
 from attn8.dispatch.attention import attention
 from attn8.dispatch.record import Calls, record
-from attn8.measure.hub import ModelUnavailableError
-from attn8.measure.timing import alternate, speedup
+from attn8.lab.measure.hub import ModelUnavailableError
 from attn8.numerics.metrics import relative_error
+from attn8.timing import alternate, speedup
 
 
 def demo(
     image: Annotated[Path | None, typer.Option(help="Your own photograph.")] = None,
     size: Annotated[
-        int, typer.Option(min=56, max=2016, help="Side in pixels, a multiple of 14.")
+        int,
+        typer.Option(
+            "--length", "--size", min=56, max=2016, help="Side in pixels, a multiple of 14."
+        ),
     ] = 896,
     rounds: Annotated[int, typer.Option(min=1, max=100, help="Timed runs of each.")] = 3,
     out: Annotated[Path, typer.Option(help="Where to save the PNG.")] = Path("attn8-demo.png"),
 ) -> None:
     """Run DINOv2 on a photograph with and without attn8."""
     if size % 14:
-        raise ValueError(
-            f"--size {size} is no multiple of the 14-pixel patch; try {size - size % 14}"
-        )
+        raise ValueError(f"{size} is no multiple of the 14-pixel patch; try {size - size % 14}")
     if out.is_dir():
         raise ValueError(f"--out {out} is a folder; name a new PNG file")
     refuse_overwriting([out], [image])
     try:
-        from attn8.measure.samples import load_photograph
-        from attn8.quality import demo as dinov2
+        from attn8.lab.measure.samples import load_photograph
+        from attn8.lab.quality import demo as dinov2
 
         photograph = load_photograph(image, size)
         print(f"Loading {dinov2.MODEL} ...")
-        model = dinov2.load_model()
+        model = dinov2.load_dinov2()
     except ModuleNotFoundError as error:
         return _compare_kernels(
             f"{error.name} is missing; it comes with attn8's eval extra", rounds

@@ -8,24 +8,34 @@ import typer
 from rich.progress import Progress
 from typer import Argument, Option
 
-from attn8.cli.bench import Fresh, Tests, Tolerance
+from attn8.cli.options import (
+    Baseline,
+    Batch,
+    Device,
+    Dtype,
+    Fresh,
+    Length,
+    Model,
+    Steps,
+    Tests,
+    Tolerance,
+    Warmup,
+)
 from attn8.cli.outputs import refuse_overwriting
-from attn8.measure.arms import PRECISIONS, check_name, own_options, with_tolerance
-from attn8.measure.report import as_text, write_report
-from attn8.measure.results import Result, keeping_the_last
-from attn8.quality.runner import Settings, Task, evaluate
-from attn8.quality.summary import Threshold
+from attn8.lab.measure.arms import PRECISIONS, check_name, own_options, with_tolerance
+from attn8.lab.measure.report import as_text, write_report
+from attn8.lab.measure.results import Result, keeping_the_last
+from attn8.lab.quality.runner import Settings, Task, evaluate
+from attn8.lab.quality.summary import Threshold
 
 app = typer.Typer(help="Measure what low precision does to a model's output.", no_args_is_help=True)
 
-Model = Annotated[str, Option(help="A hub name or a folder.")]
 Out = Annotated[
     Path, Option(help="The folder for results.json and report.html. An unfinished run resumes.")
 ]
 FailIf = Annotated[
     list[str] | None, Option(help="Exit with 1 if, say, 'psnr<30' or 'worst_kl>0.01'.")
 ]
-Warmup = Annotated[int, Option("--warmup-iters", "--warmup_iters", min=0)]
 PlanFile = Annotated[str | None, Option(help="A plan, to stand in for the arm auto.")]
 Files = Annotated[list[Path] | None, Argument(help="Files or folders.")]
 
@@ -35,17 +45,18 @@ def images(
     model: Annotated[
         str | None, Option(help="By default FLUX.1-schnell, or on a CPU ddpm-cifar10-32.")
     ] = None,
-    baseline: str = "sdpa",
+    baseline: Baseline = "sdpa",
     test: Tests = None,
     tolerance: Tolerance = None,
     prompts: Annotated[
-        str | None, Option(help="drawbench, or a .txt, .csv, .json or .jsonl file.")
+        str | None,
+        Option(help="drawbench, or a .txt, .csv, .json or .jsonl file of prompts or classes."),
     ] = None,
     num_prompts: Annotated[
         int | None, Option("--num-prompts", "--num_prompts", min=1, max=10**6)
     ] = None,
     debug_prompt: Annotated[str | None, Option("--debug-prompt", "--debug_prompt")] = None,
-    steps: Annotated[int | None, Option("--steps", "--num_inference_steps", min=1)] = None,
+    steps: Steps = None,
     warmup: Warmup = 1,
     height: Annotated[int | None, Option(min=8)] = None,
     width: Annotated[int | None, Option(min=8)] = None,
@@ -63,7 +74,7 @@ def images(
     fail_if: FailIf = None,
 ) -> None:
     """Generate images with a diffusers pipeline."""
-    from attn8.quality.images import Generation, images_task
+    from attn8.lab.quality.images import Generation, images_task
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     model = model or (
@@ -84,17 +95,17 @@ def images(
 def text(
     model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct",
     file: Annotated[
-        Path | None, Option("--text", help="By default, some of Python's documentation.")
+        Path | None, Option("--input", "--text", help="By default, some of Python's documentation.")
     ] = None,
     dataset: Annotated[str | None, Option(help="NAME or NAME:SUBSET on the hub.")] = None,
     length: Annotated[list[int] | None, Option(help="Tokens in a window. May be repeated.")] = None,
     windows: Annotated[int, Option(min=1, help="Of each length, at most.")] = 2,
-    baseline: str = "sdpa",
+    baseline: Baseline = "sdpa",
     test: Tests = None,
     tolerance: Tolerance = None,
     plan: PlanFile = None,
-    dtype: str = "float32",
-    device: str = "cpu",
+    dtype: Dtype = "float32",
+    device: Device = "cpu",
     warmup: Warmup = 1,
     out: Out = Path("attn8-eval-text"),
     fresh: Fresh = False,
@@ -104,7 +115,7 @@ def text(
 
     --test cache8 and --test cache4 measure Attn8Cache, token by token.
     """
-    from attn8.quality.text import text_task
+    from attn8.lab.quality.text import text_task
 
     settings = Settings(model, baseline, _arms(test, tolerance), dtype, device, warmup, plan)
     _keep_inputs(out, "text", settings, file)
@@ -123,24 +134,24 @@ def embeddings(
         Path | None, Argument(help="A text on each line, or a .csv, .json or .jsonl file.")
     ] = None,
     model: Model = "sentence-transformers/all-MiniLM-L6-v2",
-    length: Annotated[int | None, Option(min=2, help="The most tokens; by default 512.")] = None,
-    batch: Annotated[int, Option("--batch-size", "--batch", min=1)] = 16,
+    length: Length = None,
+    batch: Batch = 16,
     pooling: Annotated[
         str | None, Option(help="mean, cls or last; by default the model's, or else mean.")
     ] = None,
-    baseline: str = "sdpa",
+    baseline: Baseline = "sdpa",
     test: Tests = None,
     tolerance: Tolerance = None,
     plan: PlanFile = None,
-    dtype: str = "float32",
-    device: str = "cpu",
+    dtype: Dtype = "float32",
+    device: Device = "cpu",
     warmup: Warmup = 1,
     out: Out = Path("attn8-eval-embeddings"),
     fresh: Fresh = False,
     fail_if: FailIf = None,
 ) -> None:
     """Cosine and agreement of nearest neighbours of a text encoder."""
-    from attn8.quality.embeddings import embeddings_task
+    from attn8.lab.quality.embeddings import embeddings_task
 
     settings = Settings(model, baseline, _arms(test, tolerance), dtype, device, warmup, plan)
     _keep_inputs(out, "embeddings", settings, file)
@@ -153,21 +164,24 @@ def vision(
     files: Files = None,
     model: Model = "facebook/dinov2-small",
     size: Annotated[
-        int | None, Option(min=16, max=4096, help="Pixels a side; by default the model's.")
+        int | None,
+        Option(
+            "--length", "--size", min=16, max=4096, help="Pixels a side; by default the model's."
+        ),
     ] = None,
-    baseline: str = "sdpa",
+    baseline: Baseline = "sdpa",
     test: Tests = None,
     tolerance: Tolerance = None,
     plan: PlanFile = None,
-    dtype: str = "float32",
-    device: str = "cpu",
+    dtype: Dtype = "float32",
+    device: Device = "cpu",
     warmup: Warmup = 1,
     out: Out = Path("attn8-eval-vision"),
     fresh: Fresh = False,
     fail_if: FailIf = None,
 ) -> None:
     """Top-1 agreement or embedding cosine on images."""
-    from attn8.quality.vision import vision_task
+    from attn8.lab.quality.vision import vision_task
 
     settings = Settings(model, baseline, _arms(test, tolerance), dtype, device, warmup, plan)
     _keep_inputs(out, "vision", settings, *(files or []))
@@ -178,19 +192,19 @@ def vision(
 def speech(
     files: Files = None,
     model: Model = "openai/whisper-tiny",
-    baseline: str = "sdpa",
+    baseline: Baseline = "sdpa",
     test: Tests = None,
     tolerance: Tolerance = None,
     plan: PlanFile = None,
-    dtype: str = "float32",
-    device: str = "cpu",
+    dtype: Dtype = "float32",
+    device: Device = "cpu",
     warmup: Warmup = 1,
     out: Out = Path("attn8-eval-speech"),
     fresh: Fresh = False,
     fail_if: FailIf = None,
 ) -> None:
     """The word error rate of Whisper or a CTC model, against the baseline's transcript."""
-    from attn8.quality.speech import speech_task
+    from attn8.lab.quality.speech import speech_task
 
     settings = Settings(model, baseline, _arms(test, tolerance), dtype, device, warmup, plan)
     _keep_inputs(out, "speech", settings, *(files or []))
@@ -201,7 +215,7 @@ def speech(
 def layers(
     model: Model = "facebook/dinov2-small",
     file: Annotated[Path | None, Option("--input", help="An image, text or sound file.")] = None,
-    length: Annotated[int | None, Option(min=2, help="Tokens, or pixels a side.")] = None,
+    length: Length = None,
     test: Tests = None,
     tolerance: Tolerance = None,
     save_plan: Annotated[
@@ -210,14 +224,14 @@ def layers(
     budget: Annotated[
         float | None, Option(min=0, help="The plan's largest error: 0.02, or the tolerance.")
     ] = None,
-    dtype: str = "float32",
-    device: str = "cpu",
+    dtype: Dtype = "float32",
+    device: Device = "cpu",
     out: Out = Path("attn8-eval-layers"),
     fresh: Fresh = False,
     fail_if: FailIf = None,
 ) -> None:
     """Each attention layer's error under each precision."""
-    from attn8.quality.layers import evaluate_layers
+    from attn8.lab.quality.layers import evaluate_layers
 
     tests = with_tolerance(test or list(PRECISIONS), tolerance)
     for precision in tests:
@@ -277,7 +291,7 @@ def _run(
 
 
 def _finish(result: Result, out: Path, thresholds: list[Threshold]) -> None:
-    from attn8.quality.reports import report_of
+    from attn8.lab.quality.reports import report_of
 
     report = report_of(result, out)
     print(as_text(report))

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from attn8.measure.environment import describe_environment
+from attn8.lab.measure.environment import describe_environment
 
 
 def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from attn8.lab.measure.own_files import is_a_report
 from attn8.spec.files import PathLike
 
 
@@ -11,14 +12,16 @@ def refuse_overwriting(
 ) -> None:
     """An input is a file or a folder, however it is spelled or linked. Other names are ignored.
 
-    What lies in an input folder under the command's default name is its own earlier output.
+    A file in an input folder is no input if it is a report of attn8's, or has the default name.
     """
     existing = [out for out in outputs if out is not None and out.is_file()]
     for given in filter(None, inputs):
         path = Path(given)
         try:
             files = path.rglob("*") if path.is_dir() and existing and not is_default else [path]
-            lost = [out for x in files for out in existing if x.is_file() and x.samefile(out)]
+            files = [x for x in files if x.is_file()]
+            lost = [out for x in files for out in existing if x.samefile(out)]
+            lost = [out for out in lost if not (path.is_dir() and is_a_report(out))]
         except OSError:  # A text in quotes may be too long for a name.
             continue
         if lost:

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from attn8.cli.outputs import refuse_overwriting
-from attn8.measure.report import as_text, write_report
-from attn8.measure.results import load_result
+from attn8.lab.measure.report import as_text, write_report
+from attn8.lab.measure.results import load_result
 
 
 def report(
@@ -21,11 +21,11 @@ def report(
     loaded = load_result(result)
     with _blaming(result):
         if loaded["kind"] == "bench":
-            from attn8.bench import summary
+            from attn8.lab.bench import summary
 
             built = summary.report(loaded)
         else:
-            from attn8.quality.reports import report_of
+            from attn8.lab.quality.reports import report_of
 
             built = report_of(loaded, result.parent)
         print(as_text(built))
@@ -43,7 +43,7 @@ def compare(
     tolerance: Annotated[float, typer.Option(min=0, help="The slowdown to allow.")] = 0.03,
 ) -> None:
     """Compare two benchmark results."""
-    from attn8.bench.compare import compare as compare_results
+    from attn8.lab.bench.compare import compare as compare_results
 
     with _blaming(old, new):
         built, regressions = compare_results(load_result(old), load_result(new), tolerance)

@@ -4,8 +4,8 @@ from rich.progress import track
 from typer import Option
 
 from attn8.backends import tuning
-from attn8.cli.bench import Dtype
-from attn8.measure.arms import PRECISIONS, known_name, usable_device
+from attn8.cli.options import Device, Dtype
+from attn8.lab.measure.arms import PRECISIONS, known_name, usable_device
 
 _USUAL_SHAPES = [f"1,12,{tokens},{tokens},64" for tokens in (128, 256, 512, 1024)]
 _USUAL_PRESETS = ["vit", "dinov2", "flux", "llm-prefill"]
@@ -18,11 +18,11 @@ def tune(
     causal: Annotated[bool, Option("--causal")] = False,
     kv_heads: int | None = None,
     dtype: Dtype = "float32",
-    device: str = "cpu",
+    device: Device = "cpu",
 ) -> None:
     """Measure tiles and work splits on this machine, and keep the clear winners."""
-    from attn8.bench.config import KernelCase, checked_config
-    from attn8.bench.tune import tune_case
+    from attn8.lab.bench.config import KernelCase, checked_config
+    from attn8.lab.bench.tune import tune_case
 
     precision = known_name("precision", precision, PRECISIONS)
     if not shape and not preset:

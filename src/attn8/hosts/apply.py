@@ -68,6 +68,15 @@ def convert(model: Model, **apply_options: Any) -> Model:
     Linear layers, experts, token embeddings and the vocabulary head then take about a quarter of
     float32's memory. Works in place, and returns the model.
     """
+    return _convert(model, apply_options, is_for_good=True)
+
+
+def convert_on_trial(model: Model, **apply_options: Any) -> Model:
+    """Within a `Switch`, which gives the float weights back. No config changes."""
+    return _convert(model, apply_options, is_for_good=False)
+
+
+def _convert(model: Model, apply_options: dict[str, Any], is_for_good: bool) -> Model:
     given = inspect.signature(apply).bind(model, **{"linear": True} | apply_options)
     given.apply_defaults()
     policy = _policy(**given.kwargs)
@@ -80,7 +89,7 @@ def convert(model: Model, **apply_options: Any) -> Model:
     try:
         code_weights(model, fitted)
     finally:  # An interrupted call leaves a model that is converted in part, and right.
-        if any(has_coded_weights(module) for _, module in named_modules(model)):
+        if is_for_good and any(has_coded_weights(module) for _, module in named_modules(model)):
             note_in_configs(model, fitted)
     install(model, Installation(fitted, Notices(type(model).__name__, fitted.strict)))
     return model

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from attn8.hosts.classify import LINEAR, PRODUCTS
+from attn8.hosts.classify import LINEAR, OF_WEIGHTS, PRODUCTS
 from attn8.hosts.modules import named_modules, roots, tree
 from attn8.hosts.patch import patch_of
 from attn8.hosts.policy import Policy
@@ -117,6 +117,18 @@ def _set_configs(model: Any, settings: dict[str, Any] | None) -> None:
             host = importlib.import_module(f"attn8.hosts.{library}.quantizer")
             for _, module in named_modules(model):
                 host.set_config(module, settings)
+
+
+def weight_bytes(model: Any) -> int:
+    """Of its parameters, and of the codes that `linear=True` keeps beside them."""
+    held: dict[int, Tensor] = {}
+    for _, module in named_modules(model):
+        is_mirrored = (patch := patch_of(module)) is not None and patch.role.kind in OF_WEIGHTS
+        for x in module.parameters(recurse=False):
+            own: list[Tensor] = [x.codes] if type(x) is CodedWeight else [x]
+            own += Mirror.codes_of(x) if is_mirrored and type(x) is nn.Parameter else []
+            held |= {id(y): y for y in own}
+    return sum(x.numel() * x.element_size() for x in held.values() if not nn.parameter.is_lazy(x))
 
 
 def float_shares(model: Any, policy: Policy) -> dict[str, float]:

@@ -3,9 +3,12 @@
 A new one has new wrappers, for which a compiled model would be compiled anew.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from torch import nn
 
 from attn8.dispatch.caller import Caller, Notices
 from attn8.hosts.install import install, uninstall
@@ -14,18 +17,26 @@ from attn8.hosts.patch import Installation, patch_of
 from attn8.hosts.policy import Policy
 from attn8.hosts.tabular import estimators
 from attn8.intercept.handler import Handler
+from attn8.weights import state
+from attn8.weights.coded import CodedWeight
 
 Steps = list[Callable[[], None]]
 
 
 class Switch:
-    """Within the block the model is plain. Afterwards it has the very patches that it had."""
+    """Within the block the model is plain. Afterwards it has its own patches and weights again."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
         self._variants: dict[str, Steps] = {}
 
     def __enter__(self) -> "Switch":
+        self._floats = [
+            (module, key, weight)
+            for _, module in named_modules(self._model)
+            for key, weight in module.named_parameters(recurse=False, remove_duplicate=False)
+            if type(weight) is nn.Parameter
+        ]
         self._own = self._detach()
         return self
 
@@ -54,6 +65,11 @@ class Switch:
         if policy := estimators.policy_of(model):  # By then it may have loaded other networks.
             estimators.release(model)
             return [lambda: estimators.apply(model, policy)]
+        for module, key, weight in self._floats:
+            if type(coded := getattr(module, key, None)) is CodedWeight:
+                setattr(module, key, weight)
+                state.remove_hooks(module)
+                steps.append(functools.partial(setattr, module, key, coded))
         return steps
 
 

@@ -1,7 +1,7 @@
 """Reading and writing the files that users keep."""
 
-import codecs
 import functools
+import io
 import json
 import os
 import uuid
@@ -38,18 +38,17 @@ def write_atomically(path: PathLike, content: str | bytes) -> None:
 
 
 def read_text(path: PathLike) -> str:
-    """UTF-8, or UTF-16 with its byte order mark, with any line endings."""
+    """UTF-8 or UTF-16, with any line endings."""
     raw = Path(path).read_bytes()
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
     except UnicodeDecodeError as error:
         raise ValueError(
             f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8"
         ) from None
     if "\0" in text:
-        raise ValueError(f"{path} is binary, or UTF-16 without its mark; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise ValueError(f"{path} is binary, not text")
+    return text
 
 
 def parse_shallow(parse: Callable[[str], Any], text: str) -> Any:

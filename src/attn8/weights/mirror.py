@@ -65,6 +65,11 @@ class Mirror:
                 cls.changes += self._is_marked
             return self._compared(weight, form, key) if self._is_marked or may_read else None
 
+    @staticmethod
+    def codes_of(weight: Tensor) -> list[Tensor]:
+        self = _mirrors.get(weight.untyped_storage())
+        return [] if self is None else [entry.codes for entry in self._entries.values()]
+
     @classmethod
     def forget(cls, weight: Any) -> None:
         """Frees its codes, and leaves its storage as attn8 found it."""

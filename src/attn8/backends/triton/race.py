@@ -1,13 +1,12 @@
 """Races the kernels against torch, once for each kind of call on each model of GPU."""
 
 import functools
-import time
 from collections.abc import Callable
 from dataclasses import replace
-from statistics import median
 
 import torch
 
+from attn8 import timing
 from attn8.backends.protocol import LOST_THE_RACE, KernelError, Tensors
 from attn8.backends.triton import verdict
 from attn8.numerics.exact import exact
@@ -108,19 +107,6 @@ def speedup(
     baseline: Callable[[], object], own: Callable[[], object], device: torch.device
 ) -> float:
     """With the host's time."""
-    ratios = []
     baseline(), own()  # The first calls may compile.
-    for turn in range(_ROUNDS):
-        seconds = {arm: _seconds(arm, device) for arm in (baseline, own)[:: -1 if turn % 2 else 1]}
-        ratios.append(seconds[baseline] / seconds[own])
-    return median(ratios)
-
-
-def _seconds(call: Callable[[], object], device: torch.device) -> float:
-    wait = torch.get_device_module(device).synchronize
-    wait(device)
-    start = time.perf_counter()
-    for _ in range(_CALLS_PER_TURN):
-        call()
-    wait(device)
-    return time.perf_counter() - start
+    measure = functools.partial(timing.time_call, device=device, repeats=_CALLS_PER_TURN)
+    return timing.speedup(*timing.alternate({0: baseline, 1: own}, _ROUNDS, measure).values())

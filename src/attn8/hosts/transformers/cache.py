@@ -162,8 +162,14 @@ PARTS: dict[str, Any] = {
     "hybrid": PagedHybridLayer,
     "window": WindowLayer,
 }
+
+
+def _reduce(name: str, part: Any) -> tuple[Any, ...]:
+    return *reduced("cache part", {"part": name}), vars(part)
+
+
 for _name, _class in PARTS.items():
-    copyreg.pickle(_class, lambda x, name=_name: (*reduced("cache part", {"part": name}), vars(x)))  # type: ignore[arg-type]
+    copyreg.pickle(_class, functools.partial(_reduce, _name))
 for _name in _OF_OTHER_LAYERS:
     if hasattr(DynamicCache, _name):
         setattr(Attn8Cache, _name, _needing_config(getattr(DynamicCache, _name)))

@@ -1,0 +1,95 @@
+"""Writes the 8-bit copy of a checkpoint: a model, a SentenceTransformer or a diffusers pipeline."""
+
+import importlib
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+from attn8.hosts.modules import is_a_denoiser
+from attn8.lab.measure.hub import load_pretrained
+from attn8.spec.files import parse_json, read_text
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
+_OTHER_RUNTIMES = ("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.onnx*", "onnx", "openvino", "coreml")
+_DOWNLOADED = ["*.json", "*.txt", "*.model", "*.jinja", "*.md", "*.safetensors"]
+_SHARD = "2GB"
+
+
+def convert_checkpoint(name: str, out: Path, skip: list[str], precision: str) -> tuple[int, int]:
+    """The bytes of the weights before and after. The folder appears whole, or not at all."""
+    out = Path(os.path.realpath(out))
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise ValueError(f"{out} exists; name a new or empty folder")
+    source = Path(name).resolve() if Path(name).is_dir() else _download(name)
+    if out.is_relative_to(source):
+        raise ValueError(f"{out} lies in the input ({name}); name a folder elsewhere")
+    parts = _parts(source)
+    draft = out.with_name(f".{out.name[:100]}.{uuid.uuid4().hex}.tmp")
+
+    def left_out(folder: str, names: list[str]) -> set[str]:
+        is_replaced = Path(folder) in (source, *parts)
+        own = {x for x in names if is_replaced and x.removesuffix(".index.json").endswith(_WEIGHTS)}
+        return own | set(shutil.ignore_patterns(".*", *_OTHER_RUNTIMES)(folder, names))
+
+    try:
+        shutil.copytree(source, draft, ignore=left_out, copy_function=shutil.copyfile)
+        before = after = 0
+        for part in parts:
+            folder = draft / part.relative_to(source)
+            folder.chmod(0o755)  # The input may be read-only.
+            model = _load(part, skip, precision)
+            model.save_pretrained(folder, max_shard_size=_SHARD)
+            before, after = before + _weight_bytes(part), after + _weight_bytes(folder)
+        if out.exists():
+            out.rmdir()
+        draft.rename(out)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return before, after
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    ignored = ["*.fp16*.safetensors", "onnx/*", "openvino/*", "coreml/*"]
+    options = {"allow_patterns": _DOWNLOADED, "ignore_patterns": ignored}
+    return Path(load_pretrained(snapshot_download, name, **options))
+
+
+def _parts(source: Path) -> list[Path]:
+    """The folders of the models to convert."""
+    if (source / "model_index.json").is_file():
+        parts = [
+            x.parent for x in sorted(source.glob("*/config.json")) if is_a_denoiser(x.parent.name)
+        ]
+    else:
+        parts = [source] * (source / "config.json").is_file()
+    if not parts:
+        raise ValueError(f"{source} has no config.json of a model, nor a pipeline's denoiser")
+    return parts
+
+
+def _load(folder: Path, skip: list[str], precision: str) -> Any:
+    from attn8.lab.measure.models import IncompleteError, load_whole  # It imports transformers.
+
+    config = parse_json(read_text(folder / "config.json"))
+    if config.get("quantization_config"):
+        raise ValueError(f"{folder} is already quantized; convert the float model")
+    library = "diffusers" if "_class_name" in config else "transformers"
+    host = importlib.import_module(library)
+    settings = importlib.import_module(f"attn8.integrations.{library}").Attn8Config(skip, precision)
+    names = [config.get("_class_name"), *(config.get("architectures") or ()), "AutoModel"]
+    # A config may name a class with a head that its checkpoint lacks.
+    for kind in (getattr(host, x) for x in names if x and hasattr(host, x)):
+        try:
+            return load_whole(kind, str(folder), quantization_config=settings)
+        except IncompleteError as error:
+            lacking = error
+    raise lacking
+
+
+def _weight_bytes(folder: Path) -> int:
+    sizes = (sum(x.stat().st_size for x in folder.glob(f"*{suffix}")) for suffix in _WEIGHTS)
+    return next(filter(None, sizes), 0)
