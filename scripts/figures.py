@@ -1,10 +1,9 @@
-"""Measures the figures of docs/performance.md that attn8 bench does not.
+"""Measures the figures of docs/performance.md that attn8 bench and headline.py do not.
 
 Usage: figures.py [PART...]
 Each ratio is the median over rounds in which the arms alternate.
 """
 
-import copy
 import sys
 from functools import partial
 
@@ -14,10 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attn8
 from attn8.integrations.transformers import Attn8Cache
-from attn8.lab.measure.hub import quieten_transformers
-from attn8.lab.measure.media import as_pixels, open_sound
-from attn8.lab.measure.runtimes import OnnxRuntimeInt8
-from attn8.lab.measure.samples import SPEECH, default_text, load_photograph
+from attn8.lab.measure.models import load_model
+from attn8.lab.measure.samples import default_text
 from attn8.lab.measure.usage import peak_extra_bytes
 from attn8.timing import alternate, speedup
 
@@ -127,93 +124,13 @@ def decode():
         )
 
 
-def applied_twin(model, **options):
-    """On the same weights, so that where they lie in memory favours no arm."""
-    twin = copy.deepcopy(model)
-    twin.load_state_dict(model.state_dict(), assign=True)
-    return attn8.apply(twin, **options)
-
-
-def load(name, kind=transformers.AutoModel):
-    return kind.from_pretrained(name, dtype=torch.float32)
-
-
 def tokens_of(name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     return tokenizer(default_text(), return_tensors="pt").input_ids
 
 
-def text_job(name, batch, length):
-    tokens = tokens_of(name)[0, : batch * length].view(batch, length)
-    return load(name), {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-
-
-def image_job(name, batch, size):
-    pixels = as_pixels(load_photograph(None, size)).repeat(batch, 1, 1, 1)
-    return load(name), {"pixel_values": pixels}
-
-
-def speech_job(name):
-    rate = 16_000
-    wave = open_sound(SPEECH, rate)
-    extract = transformers.AutoFeatureExtractor.from_pretrained(name)
-    return load(name).encoder, dict(extract(wave, sampling_rate=rate, return_tensors="pt"))
-
-
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-# Each job, its rounds, and whether ONNX Runtime races too.
-JOBS = [
-    (partial(image_job, "facebook/dinov2-small", 1, 896), 5, True),
-    (partial(text_job, SMOL, 1, 2048), 5, False),
-    (partial(speech_job, "openai/whisper-base"), 7, False),
-    (partial(text_job, MINILM, 16, 256), 9, True),
-    (partial(text_job, "sentence-transformers/all-mpnet-base-v2", 4, 384), 5, False),
-    (partial(image_job, "google/vit-base-patch16-224", 4, 224), 7, True),
-    (partial(text_job, MINILM, 1, 12), 200, False),
-]
-
-
-def jobs():
-    for build, rounds, with_onnx in JOBS:
-        model, inputs = build()
-        models = {
-            "float32": model,
-            "apply": applied_twin(model),
-            "linear": applied_twin(model, linear=True),
-        }
-        if with_onnx:
-            models["onnxruntime_int8"] = OnnxRuntimeInt8(model, inputs)
-        want, *others = (each(**inputs)[0] for each in models.values())
-        cosines = [f"{torch.cosine_similarity(x, want, dim=-1).mean():.5f}" for x in others]
-        title = f"{build.args}, token cosines {', '.join(cosines)}"
-        race(title, rounds, **{name: partial(each, **inputs) for name, each in models.items()})
-
-
-def perplexity():
-    model, windows = load(SMOL, transformers.AutoModelForCausalLM), tokens_of(SMOL)[0, :4096]
-    for name, each in {"float32": model, "linear": applied_twin(model, linear=True)}.items():
-        losses = [each(x[None], labels=x[None]).loss for x in windows.split(1024)]
-        print(name, "perplexity", torch.stack(losses).mean().exp().item())
-
-
-def generation():
-    tokens, model = tokens_of(SMOL), load(SMOL, transformers.AutoModelForCausalLM)
-    settings = {
-        "inputs": tokens[:, :8],
-        "min_new_tokens": 12,
-        "max_new_tokens": 12,
-        "do_sample": False,
-    }
-    race(
-        "12 tokens",
-        sdpa=partial(model.generate, **settings),
-        auto=partial(applied_twin(model).generate, **settings),
-        linear=partial(applied_twin(model, linear=True).generate, **settings),
-    )
-
-
 def cached_generation():
-    tokens, model = tokens_of(SMOL), load(SMOL, transformers.AutoModelForCausalLM)
+    tokens, model = tokens_of(SMOL), load_model(transformers.AutoModelForCausalLM, SMOL)
     for length in (256, 1024, 8000):
         floats = model(
             tokens[:, :length], logits_to_keep=1, cache=transformers.DynamicCache()
@@ -227,11 +144,8 @@ def cached_generation():
 
 
 if __name__ == "__main__":
-    quieten_transformers()
     torch.manual_seed(0)
-    of_calls = options, rope, written, memory, decode
-    of_models = jobs, perplexity, generation, cached_generation
-    parts = {part.__name__: part for part in of_calls + of_models}
+    parts = {x.__name__: x for x in (options, rope, written, memory, decode, cached_generation)}
     with torch.no_grad():
         for name in sys.argv[1:] or parts:
             parts[name]()

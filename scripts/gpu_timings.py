@@ -47,7 +47,7 @@ LINEAR_SHAPES = [(4608, 3072, 3072), (4608, 3072, 12288), (4608, 15360, 3072)]
 if IS_REHEARSAL:
     race._ROUNDS = race._CALLS_PER_TURN = 1
     LINEAR_SHAPES = [(16, 64, 64)]
-    SHAPES = {"rehearsal": Shape(1, 1, 256, 32, causal=True)}
+    SHAPES = {"rehearsal": Shape(1, 1, 128, 32, causal=True)}
 
 Arms = dict[str, Callable[[], torch.Tensor]]
 Stage = Iterator[tuple[str, Callable[[], dict[str, Any]]]]

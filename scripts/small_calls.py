@@ -6,7 +6,6 @@ The arms share their weights, since two copies of a model differ by a few percen
 
 import copy
 import sys
-import time
 from functools import partial
 
 import torch
@@ -14,8 +13,8 @@ import transformers
 from torch import nn
 
 import attn8
-from attn8.lab.measure.hub import quieten_transformers
-from attn8.timing import alternate, speedup
+from attn8.lab.measure.models import load_model
+from attn8.timing import alternate, speedup, time_call
 
 LAYERS, HEADS, WIDTH, SECONDS = 12, 4, 256, 6
 
@@ -67,7 +66,7 @@ def encoder(tokens):
 
 
 def pretrained(name, tokens):
-    return transformers.AutoModel.from_pretrained(name), [torch.randint(999, 9999, (1, tokens))]
+    return load_model(transformers.AutoModel, name), [torch.randint(999, 9999, (1, tokens))]
 
 
 def mpnet(tokens):
@@ -93,16 +92,13 @@ def measure(title, model, inputs):
     applied = attn8.apply(copy.deepcopy(model, shared))
     arms = {"plain": partial(model, *inputs), "applied": partial(applied, *inputs)}
     alternate(arms, 2)
-    start = time.perf_counter()
-    alternate(arms, 2)
-    seconds = alternate(arms, max(20, int(2 * SECONDS / (time.perf_counter() - start))))
+    seconds = alternate(arms, max(20, int(SECONDS / time_call(lambda: alternate(arms, 1)))))
     ratio, kernel_calls = speedup(*seconds.values()), attn8.stats(applied).low_precision
     note = ", on the kernel" if kernel_calls else ""
     print(f"{title}: {ratio:.3f}x over {1e3 * min(seconds['plain']):.2f} ms{note}", flush=True)
 
 
 if __name__ == "__main__":
-    quieten_transformers()
     torch.manual_seed(0)
     with torch.no_grad():
         for make, lengths in CASES.items():

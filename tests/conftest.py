@@ -1,4 +1,7 @@
+import math
 import os
+import random
+from collections import defaultdict
 from contextlib import ExitStack
 from importlib import import_module
 from importlib.util import find_spec
@@ -28,6 +31,33 @@ else:
     from attn8.backends.cpu import machine
 
     ISAS = machine.runnable()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--share",
+        type=float,
+        default=1,
+        help="run this share of each test's cases, and at least one",
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Each engine keeps its own share of a test's cases, the same on every run."""
+    if (share := config.getoption("share")) < 1:
+        groups = defaultdict(list)
+        for item in items:
+            given = getattr(item, "callspec", None) and item.callspec.params
+            kernels = [x.isa for x in (given or {}).values() if isinstance(x, Engine)]
+            groups[item.nodeid.partition("[")[0], *kernels].append(item)
+        kept = {
+            item
+            for key, own in groups.items()
+            for item in random.Random(str(key)).sample(own, math.ceil(share * len(own)))
+        }
+        config.hook.pytest_deselected(items=[x for x in items if x not in kept])
+        items[:] = [x for x in items if x in kept]
 
 
 @pytest.fixture(autouse=True)

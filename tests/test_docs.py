@@ -3,6 +3,8 @@
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import typer
 import attn8
 import tabular
 from attn8.cli import app
+from commands import attn8_command
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -77,6 +80,14 @@ def test_the_sam2_example_finds_the_cup():
     first, second = example["track"](model, example["panning_video"](2))
     assert 0.12 < first.float().mean() < 0.16
     assert (first & second).sum() > 0.85 * (first | second).sum()
+
+
+@pytest.mark.pretrained
+def test_the_workers_of_the_search_example_find_the_answers(tmp_path):
+    assert attn8_command("convert", "sentence-transformers/all-MiniLM-L6-v2", tmp_path) == 0
+    command = [sys.executable, ROOT / "examples/search_workers.py", tmp_path]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert re.findall(r": (\w+)", printed) == ["Steep", "Tyres"]
 
 
 @pytest.mark.parametrize("library", tabular.BUILDERS)

@@ -240,7 +240,7 @@ def _on_texts(work: Workload, model: Any) -> Job:
             "Every line follows the text that the model writes without attn8. "
             "The drift is that of each next token's probabilities."
         )
-        followed = [(x, _Follower()) for x in batches]
+        followed = [(x, Follower()) for x in batches]
         return _job_of(work, model, followed, lambda x: _generated(model, tokenizer, new, *x))
     is_an_encoder = type(model) is type(model.base_model)
     pooling = own_pooling(work.name) if is_an_encoder else None
@@ -258,7 +258,7 @@ def _forward(model: Any, batch: Any, pooling: str | None) -> Any:
     return out[batch.attention_mask[:, -out.shape[1] :].bool()] if out.ndim == 3 else out
 
 
-class _Follower:
+class Follower:
     """Makes every run write the tokens of the first, as one close choice changes the rest."""
 
     def __init__(self) -> None:
@@ -272,7 +272,7 @@ class _Follower:
         return torch.full_like(scores, -torch.inf).scatter_(-1, self._tokens[step], 0)
 
 
-def _generated(model: Any, tokenizer: Any, count: int, batch: Any, follower: _Follower) -> Any:
+def _generated(model: Any, tokenizer: Any, count: int, batch: Any, follower: Follower) -> Any:
     follower.scores.clear()
     model.generate(
         **batch, min_new_tokens=count, max_new_tokens=count, do_sample=False, num_beams=1,
