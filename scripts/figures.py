@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attn8
 from attn8.integrations.transformers import Attn8Cache
-from attn8.lab.measure.models import load_model
+from attn8.lab.measure.models import load_model, load_tokenizer
 from attn8.lab.measure.samples import default_text
 from attn8.lab.measure.usage import peak_extra_bytes
 from attn8.timing import alternate, speedup
@@ -125,7 +125,7 @@ def decode():
 
 
 def tokens_of(name):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = load_tokenizer(name)
     return tokenizer(default_text(), return_tensors="pt").input_ids
 
 

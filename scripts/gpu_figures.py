@@ -149,17 +149,16 @@ class Layers(TorchFunctionMode):
 def errors() -> Iterator[Figure]:
     import transformers
 
-    from attn8.lab.measure.hub import quieten_transformers
+    from attn8.lab.measure.models import load_model
     from attn8.lab.measure.samples import sample_inputs
 
     torch.manual_seed(0)
-    quieten_transformers()
     q, k, v = torch.randn(3, 1, 1, 2048, 128).bfloat16()
     out = interpret(describe(q, k, v)[0])[0]
     error = relative_error(out, sdpa(q.float(), k.float(), v.float()))
     yield Figure("Error on Gaussian input, %", 100 * error, 2.2)
     for name, length in MODELS.items():
-        model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval()
+        model = load_model(transformers.AutoModel, name)
         with torch.no_grad(), Layers() as layers:
             model(**sample_inputs(model, name, None, length))
         widened = torch.tensor(layers.widened)

@@ -1,18 +1,20 @@
 """Measures the figures of docs/tolerance.md. Usage: tolerance_figures.py [PART...]"""
 
+import copy
 import random
 import sys
 from functools import partial
 
 import torch
 import transformers
-from figures import SMOL, applied_twin, image_job, load, race, speech_job, text_job
+from figures import race
+from headline import SMOL, image, speech, text
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.overrides import TorchFunctionMode
 
 import attn8
 from attn8.lab.measure.activations import call_of_layer
-from attn8.lab.measure.hub import quieten_transformers
+from attn8.lab.measure.models import load_model, load_tokenizer
 from attn8.lab.measure.samples import default_text
 
 DINO = "facebook/dinov2-small"
@@ -35,12 +37,16 @@ class Errors(TorchFunctionMode):
         return want
 
 
+def applied_twin(model, **options):
+    return attn8.apply(copy.deepcopy(model), **options)
+
+
 def heads():
     jobs = (
-        partial(image_job, DINO, 1, 896),
-        partial(text_job, SMOL, 1, 4096),
-        partial(speech_job, "openai/whisper-base"),
-        partial(text_job, "EleutherAI/pythia-70m", 1, 2048),
+        partial(image, DINO, 1, 896),
+        partial(text, SMOL, 1, 4096),
+        partial(speech, True),
+        partial(text, "EleutherAI/pythia-70m", 1, 2048),
     )
     for job in jobs:
         model, inputs = job()
@@ -72,7 +78,7 @@ def lengths():
 
 
 def whole_model():
-    model, inputs = image_job(DINO, 1, 896)
+    model, inputs = image(DINO, 1, 896)
     models = {
         "float32": model,
         "tolerance": applied_twin(model, tolerance=TOLERANCE),
@@ -87,8 +93,8 @@ def whole_model():
 
 def recall():
     """Numbers are planted along 8,000 tokens of prose, and asked for by their first digits."""
-    model = load(SMOL, transformers.AutoModelForCausalLM)
-    encode = transformers.AutoTokenizer.from_pretrained(SMOL).encode
+    model = load_model(transformers.AutoModelForCausalLM, SMOL)
+    encode = load_tokenizer(SMOL).encode
     names = [
         "red",
         "green",
@@ -127,7 +133,6 @@ def recall():
 
 
 if __name__ == "__main__":
-    quieten_transformers()
     parts = {part.__name__: part for part in (heads, lengths, whole_model, recall)}
     with torch.no_grad():
         for name in sys.argv[1:] or parts:

@@ -5,7 +5,6 @@ Each operation becomes steps as it is met. Any that is not known here ends the t
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from attn8.blocks import attention, views
+from attn8.blocks.lowering import BINARY, UNARY, Lowering, Result, sizes_of
+from attn8.blocks.recording import Scores
 from attn8.blocks.steps import (
     BATCH,
     TOKENS,
@@ -31,23 +32,10 @@ from attn8.intercept.operators import METADATA, meaning
 from attn8.torch_private import SymbolicShapes, builtin_sdpa, functions_disabled, tree_map
 from attn8.weights.format import DTYPES
 
-_UNARY = {"sqrt": Op.SQRT, "rsqrt": Op.RSQRT, "tanh": Op.TANH, "sigmoid": Op.SIGMOID}
-_UNARY |= {"silu": Op.SILU, "relu": Op.RELU}
-_BINARY = {"add": Op.ADD, "sub": Op.SUB, "mul": Op.MUL, "div": Op.DIV}
 _HARMLESS = ("is_floating_point", "device", "is_cpu", "is_cuda", "is_meta")
 _WIDEST_HEAD = 512
 FLOAT_LAYER = "one of its linear layers stays float"
 PLAIN = (type(None), bool, int, float, str, torch.dtype)
-
-
-class Scores(NamedTuple):
-    """Written-out attention, before its second product."""
-
-    query: Value
-    key: Value  # As [batch, heads, channels, tokens].
-    scale: float = 1.0
-    biases: tuple[Tensor, ...] = ()
-    is_weights: bool = False
 
 
 class Plain(NamedTuple):
@@ -67,15 +55,11 @@ def heads_of(view: View, sequence: Register | None) -> Operand | None:
     return Operand(slot, offset, int(axes[1][1])) if axes[3][1] == 1 else None
 
 
-class Tracer(TorchFunctionMode):
+class Tracer(Lowering, TorchFunctionMode):
     def __init__(self) -> None:
+        super().__init__()
         self.shapes = SymbolicShapes()
-        self.items: list[Step | Call] = []
-        self.registers = 0
         self.module = ""  # The innermost running module that has a handler.
-        self._known: dict[int, tuple[Tensor, Any]] = {}
-        self._sequences: dict[str, Register] = {}
-        self.batch: Any = None
 
     def tracing(self) -> ExitStack:
         stack = ExitStack()
@@ -109,7 +93,7 @@ class Tracer(TorchFunctionMode):
         if value.slot.sequence is None or not is_same_type or value.width != inputs:
             raise UnfusableError("a linear layer takes other than one row for each token")
         value = self._dense(value)
-        out = Value.dense(Slot(outputs, value.slot.sequence), [*_sizes(value)[:-1], outputs])
+        out = Value.dense(Slot(outputs, value.slot.sequence), [*sizes_of(value)[:-1], outputs])
         rows = (Operand(value.slot, value.offset),)
         self.items.append(Step(Op.LINEAR, Operand(out.slot), rows, 1, value.width, name=name))
         return self._remember(self.empty(shape, dtype), out)
@@ -190,7 +174,7 @@ class Tracer(TorchFunctionMode):
             raise UnfusableError(FLOAT_LAYER)
         lower = getattr(self, f"_lower_{name}", None)
         is_on_scores = bool(args) and isinstance(self._look_up(args[0], False), Scores)
-        if not (lower or name in _UNARY or name in _BINARY or (is_on_scores and name)):
+        if not (lower or name in UNARY or name in BINARY or (is_on_scores and name)):
             raise UnfusableError(f"it calls {spelling or func}")
         tree_map(lambda x: isinstance(x, Tensor) and self._look_up(x), (args, kwargs))
         out = func(*args, **kwargs)
@@ -199,12 +183,12 @@ class Tracer(TorchFunctionMode):
         try:
             if is_on_scores:
                 known = self._on_scores(name, out, *args, **kwargs)
-            elif name in _UNARY:
-                known = self._each(_UNARY[name], *args, **kwargs)
-            elif name in _BINARY:
+            elif name in UNARY:
+                known = self._each(UNARY[name], *args, **kwargs)
+            elif name in BINARY:
                 known = self._binary(name, spelling.startswith("__r"), *args, **kwargs)
             else:
-                known = lower(_Result(out, spelling), *args, **kwargs)  # type: ignore[misc]
+                known = lower(Result(out, spelling), *args, **kwargs)  # type: ignore[misc]
         except (TypeError, IndexError) as error:
             raise UnfusableError(f"it calls {spelling} with other arguments") from error
         if in_place and name != "dropout":
@@ -214,99 +198,6 @@ class Tracer(TorchFunctionMode):
                 raise UnfusableError(f"it computes in {pair[0].dtype}")
             self._remember(*pair)
         return out
-
-    def _register(self) -> Register:
-        self.registers += 1
-        return Register(self.registers - 1)
-
-    def _remember(self, x: Tensor, known: Any) -> Tensor:
-        self._known[id(x)] = x, known
-        return x
-
-    def _look_up(self, x: Any, must_know: bool = True) -> Any:
-        known = self._known.get(id(x), (None, None))[1]
-        if known is None and must_know:
-            raise UnfusableError(
-                "it reads a tensor that is no argument or weight, or was overwritten"
-            )
-        return known
-
-    def _overwrite(self, target: Tensor) -> None:
-        """Steps write to new slots, so other views of the old one are out of date."""
-        known = self._look_up(target)
-        if isinstance(known, Scores):
-            stale = [key for key, (_, x) in self._known.items() if x is known]
-        elif isinstance(known, Value) and known.slot.sequence and not known.slot.source:
-            stale = [
-                key for key, (_, x) in self._known.items() if getattr(x, "slot", 0) is known.slot
-            ]
-        else:
-            raise UnfusableError("it writes to an argument or a weight")
-        for key in stale:
-            self._known[key] = self._known[key][0], None
-
-    def _value(self, x: Any) -> Value:
-        if type(x) in (int, float):
-            slot = Slot(1, None)
-            self.items.append(Step(Op.FILL, Operand(slot), number=x))
-            return Value(slot, ())
-        known = x if isinstance(x, Value) else self._look_up(x)
-        if isinstance(known, Value):
-            return known
-        with functions_disabled():
-            shape, dtype = x.shape, x.dtype
-        if isinstance(known, str) and dtype in DTYPES and prod(shape) == max(shape, default=1):
-            slot = Slot(prod(shape), None)
-            self.items.append(Step(Op.LOAD_WEIGHT, Operand(slot), width=slot.width, name=known))
-            return Value.dense(slot, list(shape))
-        is_rows = isinstance(known, Register) and len(shape) == 3 and dtype in DTYPES
-        if not (is_rows and type(shape[2]) is int and (shape[0] == self.batch or shape[0] == 1)):
-            raise UnfusableError("it computes with a tensor that is no row for each token")
-        slot = Slot(shape[2], self._sequences.setdefault(str(shape[1]), known), known)
-        return Value.dense(slot, [BATCH, TOKENS, slot.width])
-
-    def _each(self, op: Op, *given: Any, number: float = 0.0, out: Value | None = None) -> Value:
-        """One step over the broadcast values. `out` is where it writes, if not to a new slot."""
-        values = [self._value(x) for x in given]
-        rank = max(len(x.axes) for x in values)
-        columns = list(
-            zip(*[((1, 0),) * (rank - len(x.axes)) + x.axes for x in values], strict=True)
-        )
-        sequences = {x.slot.sequence for x in values} - {None}
-        sizes: list[Any] = []
-        for column in columns:
-            kinds = {x if isinstance(x, str) else x[0] for x in column} - {1}
-            if len(kinds) > 1 or len(sequences) > 1:
-                raise UnfusableError("it combines tensors of other tokens")
-            sizes.append(next(iter(kinds), 1))
-        wide = [i for i, x in enumerate(sizes) if not isinstance(x, str) and x > 1]
-        if op in (Op.MEAN, Op.NORMALIZE) and rank - 1 not in wide:
-            raise UnfusableError("it reduces an axis of one")
-        groups, width = [1, 1, *(sizes[i] for i in wide)][-2:]
-        if op is Op.MEAN:
-            sizes[-1] = 1
-        numbers = prod(x for x in sizes if not isinstance(x, str))
-        out = out or Value.dense(Slot(numbers, next(iter(sequences), None)), sizes)
-
-        def operand(value: Value) -> Operand:
-            axes: Any = ((1, 0),) * (rank - len(value.axes)) + value.axes
-            *_, group_stride, stride = 0, 1, *(axes[i][1] if axes[i][0] > 1 else 0 for i in wide)
-            if stride > 1 or len(wide) > 2:
-                raise UnfusableError("it computes on channels that lie apart")
-            return Operand(value.slot, value.offset, group_stride if len(wide) == 2 else 0, stride)
-
-        inputs = tuple(map(operand, values))
-        self.items.append(Step(op, operand(out), inputs, groups, width, number))
-        return out
-
-    def _copy(self, value: Value) -> Value:
-        return self._each(Op.COPY, value)
-
-    def _dense(self, value: Value) -> Value:
-        return value if value.is_dense else self._copy(value)
-
-    def _binary(self, name: str, is_reversed: bool, first: Any, second: Any) -> Value:
-        return self._each(_BINARY[name], *(first, second)[:: -1 if is_reversed else 1])
 
     def _sdpa(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None,
@@ -328,7 +219,7 @@ class Tracer(TorchFunctionMode):
         scores: Scores = self._look_up(own)
         other: Any = args[0] if args else kwargs.get("dim")
         if name in ("cast", "dropout"):
-            return getattr(self, f"_lower_{name}")(_Result(out, name), own, *args, **kwargs)
+            return getattr(self, f"_lower_{name}")(Result(out, name), own, *args, **kwargs)
         if name == "softmax" and not scores.is_weights and other in (-1, 3):
             return scores._replace(is_weights=True)
         is_bare = not (scores.is_weights or kwargs) and len(args) == 1
@@ -349,112 +240,3 @@ class Tracer(TorchFunctionMode):
             result = self.attention(attention.written_out, arguments, plain)
             return views.transposed(self._value(result), 1, 2)
         raise UnfusableError(f"its written-out attention uses {name}")
-
-    def _lower_matmul(self, _: Any, first: Tensor, second: Tensor) -> Scores:
-        query, key = self._value(first), self._value(second)
-        if len(key.axes) != 4 or (key.axes[0], key.axes[3]) != (BATCH, TOKENS):
-            raise UnfusableError("it multiplies matrices outside attention and its linear layers")
-        return Scores(query, key)
-
-    def _lower_cast(self, result: "_Result", x: Tensor, *_: Any, **__: Any) -> Any:
-        """Steps compute in float32, so a cast changes only the type that a value is stored in."""
-        if not result.out.is_cpu:
-            raise UnfusableError("it leaves the CPU")
-        known = self._look_up(x)
-        return known if result.out is x or isinstance(known, Scores) else self._value(x)
-
-    _lower_clone = _lower_cast
-
-    def _lower_dropout(self, _: Any, x: Tensor, p: float = 0.5, training: bool = True) -> Any:
-        if p and training:
-            raise UnfusableError("dropout is on")
-        return self._look_up(x)
-
-    def _lower_reshape(self, result: "_Result", x: Tensor, *args: Any, **kwargs: Any) -> Value:
-        value = self._value(x)
-        if result.out.dtype != x.dtype:
-            raise UnfusableError("it reinterprets bits")
-        if result.spelling == "unsqueeze":
-            return views.unsqueezed(value, *args, *kwargs.values())
-        return views.reshaped(self._dense(value), x.shape, result.out.shape)
-
-    def _lower_transpose(self, _: Any, x: Tensor, dim0: int, dim1: int) -> Value:
-        return views.transposed(self._value(x), dim0, dim1)
-
-    def _lower_permute(self, _: Any, x: Tensor, *order: Any) -> Value:
-        return views.permuted(self._value(x), list(order if type(order[0]) is int else order[0]))
-
-    def _lower_index(self, _: Any, x: Tensor, index: Any) -> Value:
-        return views.indexed(self._value(x), index)
-
-    def _lower_split(self, result: "_Result", x: Tensor, *args: Any, **kwargs: Any) -> list[Value]:
-        value, given = self._value(x), args if result.spelling == "unbind" else args[1:]
-        axis = (given[0] if given else kwargs.get("dim", 0)) % x.ndim
-        if result.spelling == "unbind":
-            return [views.selected(value, axis, i) for i in range(len(result.out))]
-        sizes = [int(part.shape[axis]) for part in result.out]
-        return [views.narrowed(value, axis, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
-
-    def _lower_join(self, result: "_Result", tensors: Any, dim: int = 0) -> Value:
-        values = [self._value(x) for x in tensors if x.shape[dim] != 0]
-        if result.spelling == "stack" or len({x.slot.sequence for x in values}) != 1:
-            raise UnfusableError(f"it calls {result.spelling} on other tokens")
-        sizes = _sizes(values[0])
-        sizes[dim] = sum(views.feature(x, dim)[0] for x in values)
-        slot = Slot(prod(x for x in sizes if not isinstance(x, str)), values[0].slot.sequence)
-        out, start = Value.dense(slot, sizes), 0
-        for value in values:
-            size = views.feature(value, dim)[0]
-            if _sizes(part := views.narrowed(out, dim, start, size)) != _sizes(value):
-                raise UnfusableError("it joins other tokens")
-            self._each(Op.COPY, value, out=part)
-            start += size
-        return out
-
-    def _lower_neg(self, _: Any, x: Tensor) -> Value:
-        return self._each(Op.MUL, x, -1.0)
-
-    def _lower_pow(self, result: "_Result", x: Tensor, exponent: Any = 2) -> Value:
-        if type(exponent) not in (int, float) or exponent not in (2, 3, 0.5, -0.5):
-            raise UnfusableError("it takes an unusual power")
-        if exponent < 1:
-            return self._each(Op.SQRT if exponent > 0 else Op.RSQRT, x)
-        square = self._each(Op.MUL, value := self._value(x), value)
-        return square if exponent == 2 else self._each(Op.MUL, square, value)
-
-    def _lower_gelu(self, _: Any, x: Tensor, approximate: str = "none") -> Value:
-        return self._each(Op.GELU if approximate == "none" else Op.GELU_TANH, x)
-
-    def _lower_mean(self, _: Any, x: Tensor, dim: Any, keepdim: bool = False) -> Value:
-        if not keepdim or dim not in (-1, x.ndim - 1, (-1,), [-1]):
-            raise UnfusableError("it takes a mean over other than the last axis")
-        return self._each(Op.MEAN, x)
-
-    def _lower_layer_norm(
-        self, _: Any, x: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None,
-        eps: float = 1e-5,
-    ) -> Value:  # fmt: skip
-        if len(normalized_shape) != 1:
-            raise UnfusableError("it normalises several axes")
-        value = self._each(Op.NORMALIZE, x, number=eps)
-        value = value if weight is None else self._each(Op.MUL, value, weight)
-        return value if bias is None else self._each(Op.ADD, value, bias)
-
-    def _lower_rms_norm(
-        self, _: Any, x: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None
-    ) -> Value:
-        if len(normalized_shape) != 1:
-            raise UnfusableError("it normalises several axes")
-        value, eps = self._value(x), torch.finfo(torch.float32).eps if eps is None else eps
-        mean = self._each(Op.MEAN, self._each(Op.MUL, value, value))
-        value = self._each(Op.MUL, value, self._each(Op.RSQRT, self._each(Op.ADD, mean, eps)))
-        return value if weight is None else self._each(Op.MUL, value, weight)
-
-
-class _Result(NamedTuple):
-    out: Any
-    spelling: str
-
-
-def _sizes(value: Value) -> list[Any]:
-    return [x if isinstance(x, str) else x[0] for x in value.axes]
