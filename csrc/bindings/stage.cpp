@@ -3,6 +3,9 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/tuple.h>
 
+#include <cstring>
+#include <utility>
+
 #include "bindings/tables.h"
 #include "isa/registry.h"
 
@@ -72,17 +75,17 @@ std::vector<int64_t> run_stage(const Stage& stage, const std::vector<AnyTensor>&
   return stage.run(tensors, batch, tokens, torch_threads(threads));
 }
 
-// Whether these dicts and lists still hold the very objects in `contents`, one after another.
-bool are_unchanged(const nb::list& containers, const nb::list& contents) {
-  const Py_ssize_t size = contents.size();
-  Py_ssize_t at = 0;
-  const auto is_next = [&](PyObject* x) {
-    return at < size && PyList_GetItem(contents.ptr(), at++) == x;
+// Whether these dicts and lists still hold the objects at these addresses, one after another.
+bool are_unchanged(const nb::list& containers, const nb::bytes& addresses) {
+  const char *at = addresses.c_str(), *const end = at + addresses.size();
+  const auto is_next = [&](const PyObject* x) {
+    return at < end && std::memcmp(std::exchange(at, at + sizeof x), &x, sizeof x) == 0;
   };
   for (const nb::handle container : containers) {
     if (PyDict_Check(container.ptr())) {
       PyObject *key, *value;
-      for (Py_ssize_t place = 0; PyDict_Next(container.ptr(), &place, &key, &value);) {
+      for (Py_ssize_t place = 0, left = PyDict_Size(container.ptr()); left > 0; --left) {
+        PyDict_Next(container.ptr(), &place, &key, &value);
         if (!is_next(key) || !is_next(value)) return false;
       }
     } else {
@@ -92,7 +95,7 @@ bool are_unchanged(const nb::list& containers, const nb::list& contents) {
     }
     if (!is_next(container.ptr())) return false;
   }
-  return at == size;
+  return at == end;
 }
 
 }  // namespace
@@ -101,7 +104,7 @@ void bind_stage(nb::module_& module) {
   nb::class_<Stage>(module, "Stage")
       .def("__init__", make_stage, "isa"_a, "steps"_a, "sizes"_a, "layers"_a, "weights"_a)
       .def("run", run_stage, "tensors"_a, "batch"_a, "tokens"_a, "threads"_a);
-  module.def("are_unchanged", are_unchanged, "containers"_a, "contents"_a);
+  module.def("are_unchanged", are_unchanged, "containers"_a, "addresses"_a);
 }
 
 }  // namespace attn8

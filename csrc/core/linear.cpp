@@ -15,6 +15,8 @@ namespace {
 
 // Tiles that do not divide among the threads are cut into this many parts for each.
 constexpr int kPartsPerThread = 4;
+// In smaller layers, one long run of weights for each thread gains more than balance would.
+constexpr int64_t kFewestWeightsToCut = 1 << 22;
 // Under this many products, a second thread costs more than it saves.
 constexpr int64_t kFewestProductsToShare = 1 << 15;
 constexpr int kWidenedAtOnce = 32;
@@ -40,7 +42,7 @@ struct PackedTile {
 
 void PackedTile::pack(const Kernel& kernel, const Linear& layer, const Matrix& in, int count) {
   const CodedMatrix& codes = layer.codes;
-  const int planes = 1 + layer.is_head;
+  const int planes = 1 + layer.has_two_planes;
   const int64_t items = int64_t{codes.slices} * planes * count + kSpareItems;
   memory.resize(items * (kSliceWords + 3));
   int32_t* const rest = memory.data() + items * kSliceWords;
@@ -50,7 +52,7 @@ void PackedTile::pack(const Kernel& kernel, const Linear& layer, const Matrix& i
 
   float noise[kTile] = {};
   for (int slice = 0; slice < codes.slices; ++slice) {
-    const float* const steps = floats(0) + int64_t{slice} * planes * count;
+    const float* const steps = floats(0) + ((slice + int64_t{1}) * planes - 1) * count;
     const float* const norms = floats(2) + int64_t{slice} * planes * count;
     const float of_steps = codes.noise_of_steps[slice], of_norms = codes.noise_of_norms[slice];
     for (int i = 0; i < count; ++i)
@@ -80,7 +82,10 @@ void multiply(const Kernel& kernel, std::span<const LinearCall> calls, int64_t t
   const int64_t all = tiles * calls.size();
   const int64_t whole = members == 1 ? all : tiles <= members ? 0 : all - members;
   const int64_t shared = all - whole;
-  const int64_t parts = members * (shared > 1 && tiles == 1 ? 1 : kPartsPerThread);
+  const CodedMatrix& first_codes = calls[0].layer->codes;
+  const bool is_small =
+      shared > 1 || first_codes.outputs * first_codes.inputs < kFewestWeightsToCut;
+  const int64_t parts = members * (tiles == 1 && is_small ? 1 : kPartsPerThread);
   struct alignas(64) Part {
     int64_t signals[kTile];
     float least_signal[kTile];
@@ -173,15 +178,20 @@ void multiply_in_two_planes(const Kernel& kernel, const LinearCall& call, const 
 }
 
 // A few loud channels are the usual cause, and the floats of their slices are quick to read. Those
-// products then act as the bias of the other slices. Returns whether that has resolved the token.
+// products then act as the bias of the other slices, which get two planes. Returns whether that has
+// resolved the token.
 bool widen_loud_slices(const Kernel& kernel, const LinearCall& call, int64_t token,
                        Threads threads) {
   const Linear& layer = *call.layer;
   const CodedMatrix& codes = layer.codes;
   std::vector<float> x(codes.slices * kSlice), energies(codes.slices);
   kernel.sample_row({call.in, codes.inputs}, token, x.data());
-  for (int c = 0; c < codes.inputs; ++c)
-    energies[c / kSlice] += std::pow(x[c] * codes.gains[c], 2.0f);
+  for (int slice = 0; slice < codes.slices; ++slice) {
+    alignas(64) float scaled[kSlice];
+    for (int c = 0; c < kSlice; ++c)
+      scaled[c] = x[slice * kSlice + c] * codes.gains[slice * kSlice + c];
+    energies[slice] = kernel.linear.dot(scaled, scaled, kSlice);
+  }
   if (!std::isfinite(std::accumulate(energies.begin(), energies.end(), 0.0f))) return false;
   std::vector<float> sorted = energies;
   std::ranges::sort(sorted);
@@ -190,24 +200,25 @@ bool widen_loud_slices(const Kernel& kernel, const LinearCall& call, int64_t tok
   for (int slice = 0; slice < codes.slices; ++slice) {
     if (energies[slice] > kLoudEnergy * usual) loud.push_back(slice);
   }
-  if (loud.empty()) return false;
 
   std::vector<float> memory;
   const Matrix exact = rows_in(memory, 1, codes.outputs);
   if (layer.bias)
     kernel.sample_row({layer.bias, static_cast<int>(codes.outputs)}, 0, memory.data());
-  run_jobs(threads, ceil_div(codes.outputs, kFloatChunk), [&](int64_t chunk, int) {
-    const int64_t first = chunk * kFloatChunk;
-    const int outputs = std::min<int64_t>(kFloatChunk, codes.outputs - first);
-    alignas(64) float sums[kFloatChunk];
-    for (const int slice : loud) {
-      kernel.linear.multiply_floats(&x[slice * kSlice], 1, layer.floats.from(first, slice * kSlice),
-                                    std::min(kSlice, codes.inputs - slice * kSlice), outputs, sums);
-      for (int j = 0; j < outputs; ++j) memory[first + j] += sums[j];
-    }
-  });
+  run_jobs(threads, loud.empty() ? 0 : ceil_div(codes.outputs, kFloatChunk),
+           [&](int64_t chunk, int) {
+             const int64_t first = chunk * kFloatChunk;
+             const int outputs = std::min<int64_t>(kFloatChunk, codes.outputs - first);
+             alignas(64) float sums[kFloatChunk];
+             for (const int slice : loud) {
+               kernel.linear.multiply_floats(
+                   &x[slice * kSlice], 1, layer.floats.from(first, slice * kSlice),
+                   std::min(kSlice, codes.inputs - slice * kSlice), outputs, sums);
+               for (int j = 0; j < outputs; ++j) memory[first + j] += sums[j];
+             }
+           });
   for (const int slice : loud) std::fill_n(&x[slice * kSlice], kSlice, 0.0f);
-  const Linear quiet{codes, {}, exact, layer.noise_limit};
+  const Linear quiet{codes, {}, exact, layer.noise_limit, true};
   const Matrix rest{reinterpret_cast<char*>(x.data()), Dtype::kFloat32, 0, 4};
   const LinearCall again{&quiet, rest, call.out.from(token)};
   std::vector<char> unresolved(1);
@@ -276,14 +287,14 @@ void run_linear(const Kernel& kernel, std::span<LinearCall> calls, int64_t token
       if (unresolved[index * tokens + token]) chosen.push_back(token);
     }
     call.widened = chosen.size();
-    if (call.layer->floats && !call.layer->is_head) {
+    if (call.layer->floats && !call.layer->is_head()) {
       std::erase_if(chosen, [&](int64_t x) { return widen_loud_slices(kernel, call, x, threads); });
     }
     for (size_t i = 0; i < chosen.size(); i += kWidenedAtOnce) {
       widen(kernel, call, {&chosen[i], std::min<size_t>(kWidenedAtOnce, chosen.size() - i)},
             threads);
     }
-    if (call.layer->is_head && call.layer->floats) {
+    if (call.layer->is_head() && call.layer->floats) {
       run_jobs(threads, tokens, [&](int64_t token, int) { refine_highest(kernel, call, token); });
     }
   }

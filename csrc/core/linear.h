@@ -16,9 +16,10 @@ struct Linear {
   // A token whose predicted relative error is above this, or not a number, is widened: multiplied
   // with the floats, or else coded in two planes.
   float noise_limit;
-  // A vocabulary head codes each token in two planes, and takes its highest outputs from the
-  // floats.
-  bool is_head = false;
+  bool has_two_planes = false;  // The second holds what rounding left of each token.
+
+  // A vocabulary head takes its highest outputs from the floats.
+  bool is_head() const { return codes.centre != nullptr; }
 };
 
 struct LinearCall {

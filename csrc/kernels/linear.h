@@ -29,17 +29,33 @@ template <class C, int kWord>
   }
 }
 
+// Weights come from memory, and the hardware alone does not fetch them far enough ahead.
+constexpr int kSlicesAhead = 8, kLinesPerSlice = 1 + kSliceWords;
+// With no more rows, memory sets the pace, and a burst of requests would stall the products.
+constexpr int kMostRowsThatWait = 2;
+
+[[gnu::always_inline]] inline void prefetch_line(StripSlice weights, int64_t line) {
+  const auto fetch = [line](const int32_t* slice) {
+    const uintptr_t ahead = 4 * (kSlicesAhead * kBandSliceWords + line * kBand);
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(slice) + ahead));
+  };
+  fetch(weights.left);
+  if constexpr (kStrip > kBand) fetch(weights.right);
+}
+
 // The rows are a parameter pack because GCC keeps an array that a loop indexes in memory.
 template <class C, int... kRow>
 [[gnu::always_inline]] inline void add_rows(StripSlice weights, const CodedItems& items,
                                             int64_t item, float* sums,
                                             std::integer_sequence<int, kRow...>) {
   using Sums = typename C::Sums;
+  constexpr bool kWaits = sizeof...(kRow) <= kMostRowsThatWait;
   // Otherwise the compiler loads all the weights before the loop over rows, and spills them.
   asm volatile("" : "+r"(weights.left), "+r"(weights.right));
   Sums left[] = {Sums(splat(items.starts[item + kRow]))...}, right[] = {left[kRow]...};
   const int32_t* const words = items.words + item * kSliceWords;
   const auto step = [&]<int kWord>(int64_t first) __attribute__((always_inline)) {
+    if constexpr (kWaits) prefetch_line(weights, first + kWord);
     const Ints left_words = weight_words<C>(weights.left, first + kWord);
     const Ints right_words = weight_words<C>(weights.right, first + kWord);
     ((left[kRow] = dot_word<C, kWord>(left[kRow], left_words, words + kRow * kSliceWords + first),
@@ -52,6 +68,7 @@ template <class C, int... kRow>
     step.template operator()<0>(first), step.template operator()<1>(first);
     step.template operator()<2>(first), step.template operator()<3>(first);
   }
+  if constexpr (kWaits) prefetch_line(weights, kSliceWords);
   const Floats left_steps = as_floats(load(weights.left));
   const Floats right_steps = as_floats(load(weights.right));
   const auto add = [](float* sum, Floats x, Floats steps) { store(sum, load(sum) + x * steps); };
@@ -59,17 +76,6 @@ template <class C, int... kRow>
     add(sums + kRow * kStrip + kLanes, C::total(right[kRow]),
         right_steps * items.steps[item + kRow])),
    ...);
-}
-
-// Weights come from memory, and the hardware alone does not fetch them far enough ahead.
-constexpr int kWordsAhead = 3 * kBandSliceWords;
-
-[[gnu::always_inline]] inline void prefetch_slice(const int32_t* slice) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(slice) + 4 * kWordsAhead;
-#pragma GCC unroll 17
-  for (int line = 0; line < 4 * kBandSliceWords; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
-  }
 }
 
 // Adds the products to `sums`, which is [token][strip].
@@ -80,8 +86,10 @@ template <class C>
   const int count = tile.count, planes = tile.planes;
   int64_t item = 0;
   for (int slice = 0; slice < slices; ++slice) {
-    prefetch_slice(weights.left);
-    if constexpr (kStrip > kBand) prefetch_slice(weights.right);
+    if (count > kMostRowsThatWait) {
+#pragma GCC unroll kLinesPerSlice
+      for (int line = 0; line < kLinesPerSlice; ++line) prefetch_line(weights, line);
+    }
     for (int plane = 0; plane < planes; ++plane, item += count) {
       if constexpr (C::kMatrixUnit) {
         if (count >= C::kFewestLinearRows) {

@@ -206,7 +206,7 @@ def test_code_that_branches_on_a_size_is_traced_again():
 
 
 def test_wrong_steps_are_never_used(monkeypatch):
-    monkeypatch.setitem(trace._BINARY, "mul", Op.ADD)
+    monkeypatch.setitem(trace.BINARY, "mul", Op.ADD)
     model = attn8.apply(stack(), linear=True)
     assert relative_error(model(X), stack()(X)) < 0.02
     assert attn8.stats(model).unfused == {"its native steps disagreed with its own code": 2}

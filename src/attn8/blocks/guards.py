@@ -3,6 +3,7 @@
 import dis
 import functools
 import gc
+import struct
 import types
 from collections.abc import Iterable
 from operator import is_
@@ -31,13 +32,15 @@ class Watch:
 
     def __init__(self, containers: Iterable[Any], names: Iterable[tuple[Any, str]] = ()) -> None:
         self._containers = list({id(x): x for x in containers}.values())
+        # They are held so that no other object can take one's address.
         self._contents = [item for x in self._containers for item in (*_items(x), x)]
+        self._addresses = struct.pack(f"{len(self._contents)}P", *map(id, self._contents))
         pairs = {(id(space), name): (space, name) for space, name in names}.values()
         self._spaces, self._names = [x for x, _ in pairs], [x for _, x in pairs]
         self._values = list(map(dict.get, self._spaces, self._names))
 
     def holds(self) -> bool:
-        return _native.are_unchanged(self._containers, self._contents) and all(
+        return _native.are_unchanged(self._containers, self._addresses) and all(
             map(is_, map(dict.get, self._spaces, self._names), self._values)
         )
 

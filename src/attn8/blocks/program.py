@@ -113,8 +113,11 @@ def _number_names(step: Step, stage: Stage) -> tuple[int, tuple[Any, ...]]:
     """The index of what the step names, and what attention needs besides."""
     tensors, own = stage.tensors, step.name
     if isinstance(own, Attending):
-        index = len(tensors)
-        tensors += [x.number for x in (*own.tensors, own.mask) if x is not None]
+        keys_and_values = [x.number for x in own.tensors]
+        if tensors[-2:] != keys_and_values:  # As they are after a cache's update.
+            tensors += keys_and_values
+        index = len(tensors) - len(keys_and_values)
+        tensors += [own.mask.number] if own.mask is not None else []
         flags = bool(own.tensors), own.mask is not None, own.is_causal
         return index, (own.key_heads, len(tensors) - 1, *flags)
     tables: dict[Op, list[Any]] = {Op.LINEAR: stage.layers, Op.LOAD_WEIGHT: stage.weights}
