@@ -4,15 +4,19 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 BUILD := CMakeLists.txt $(wildcard csrc/*.cmake csrc/isa/*.cmake csrc/isa/*.in)
 
-.PHONY: demo test lint format sanitize package-check isa-proof windows-proof gpu-proof gpu-check \
+.PHONY: demo test test-pretrained lint format sanitize package-check isa-proof windows-proof gpu-proof gpu-check \
 	oldest-hosts lpips-check comfyui-check architectures clean
 
 demo: $(VENV)/eval.installed
 	@$(BIN)/attn8 demo $(ARGS)
 
 # Both workers keep all their threads, as users do. Idle ones must sleep, or they starve the other.
+TEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2
 test: $(VENV)/dev.installed
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(TEST) --dist loadfile -m 'not compiles and not pretrained' $(ARGS)
+
+test-pretrained: $(VENV)/dev.installed
+	$(TEST) -m pretrained $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ write the plot.
 """
 
 import copy
+import logging
 import math
 import operator
 import sys
@@ -36,7 +37,7 @@ PLOT = Path(__file__).parents[1] / "docs/images/speed.png"
 
 
 def text(name, batch, length, kind=transformers.AutoModel):
-    tokens = load_tokenizer(name)(default_text(), return_tensors="pt").input_ids
+    tokens = load_tokenizer(name)(default_text(), return_tensors="pt", verbose=False).input_ids
     tokens = tokens[0, : batch * length].view(batch, length)
     return load_model(kind, name), {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
@@ -162,6 +163,7 @@ def draw(results, axes):
 
 if __name__ == "__main__":
     words = sys.argv[1:]
+    logging.disable(logging.WARNING)  # ONNX Runtime's quantizer has much to say.
     with torch.no_grad():
         chosen = [x for x in JOBS if any(word in x for word in words or [""])]
         results = {title: measure(title, *JOBS[title]()) for title in chosen}

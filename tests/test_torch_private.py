@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from attn8 import torch_private as private
+from models import needs_new_torch
 
 X = torch.ones(1, 1, 2, 4)
 
@@ -117,7 +118,7 @@ def test_what_is_at_work(question, run):
     assert answer_under(run, question)
 
 
-@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("mapped", [False, pytest.param(True, marks=needs_new_torch)])
 def test_a_write_clears_the_mark_without_a_copy(mapped):
     x = torch.frombuffer(bytearray(16), dtype=torch.float32) if mapped else torch.zeros(4)
     alias = x.view(2, 2)

@@ -22,6 +22,7 @@ def rehearse(tmp_path, *arguments, first=""):
         f"import sys\nsys.modules.update(dict.fromkeys({ABSENT.split()}))\n{first}"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    environment.pop("PYTEST_ADDOPTS", None)
     command = [sys.executable, SCRIPT, tmp_path / "out", "--seconds", "1e5", *arguments]
     return subprocess.run(command, env=environment).returncode, tmp_path / "out"
 

@@ -16,7 +16,7 @@ from attn8.backends.cpu import _native
 from attn8.numerics.metrics import relative_error
 from attn8.torch_private import is_unwritten
 from attn8.weights import mirror
-from models import idle_warnings, needs_tuned_kernel
+from models import idle_warnings, needs_new_torch, needs_tuned_kernel
 
 pytestmark = needs_tuned_kernel
 
@@ -138,7 +138,7 @@ def mapped_bytes(path):
     return sum(x.rss for x in psutil.Process().memory_maps() if x.path == str(path))
 
 
-@pytest.mark.parametrize("is_mapped", [False, True])
+@pytest.mark.parametrize("is_mapped", [False, pytest.param(True, marks=needs_new_torch)])
 def test_remove_leaves_a_storage_as_it_was(is_mapped, tmp_path):
     layer, path = nn.Linear(512, 4096), tmp_path / "layer.safetensors"
     if is_mapped:
