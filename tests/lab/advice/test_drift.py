@@ -88,7 +88,10 @@ FORMS = {
     "distances": lambda hits: [(str(i), 20 - x) for i, x in hits],
     "columns": as_columns,
     "queries": lambda hits: tuple(x.repeat(3, 1).numpy() for x in as_columns(hits)),
-    "labels": lambda hits: {"labels": [f"a {i}" for i, _ in hits], "scores": [x for _, x in hits]},
+    "labels": lambda hits: {
+        "labels": [f"{i} {i}" for i, _ in hits],
+        "scores": [x for _, x in hits],
+    },
 }
 
 
@@ -98,6 +101,13 @@ def test_tied_hits_may_swap_but_none_may_be_lost(form):
     assert 0 < worst(form(ranked(SWAPPED)), want) < 1e-3
     assert worst(form(ranked(SCORES, [0, 1, 77, 3, 4])), want) == pytest.approx(0.2)
     assert worst(form(ranked(SCORES.flip(0))), want) > 0.25
+
+
+def test_timed_segments_count_by_their_words():
+    got, want = (
+        [{"start": 0.0, "text": "a b c"}, {"start": 2.0, "text": x}] for x in ("d e", "d f")
+    )
+    assert worst(got, want) == 0.2
 
 
 def test_topk():

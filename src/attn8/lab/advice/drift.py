@@ -123,6 +123,8 @@ class _Comparison:
         )
         is_pixels = not is_measure(due) and (at.is_pixels or _are_boxes(found, due))
         if not (is_measure(found) or is_measure(due) or is_pixels):
+            if found.shape == due.shape and (found == due).all():
+                return self._count(at, 0, due.numel())
             by_rows = found.shape == due.shape and due.ndim > 1 and due.numel()
             rows = (x.flatten(0, -2) if by_rows else x.reshape(1, -1) for x in (found, due))
             for pair in zip(*(x.tolist() for x in rows), strict=True):

@@ -166,10 +166,10 @@ class Check:
         return [dict(zip(names, row, strict=True)) for row in rows]
 
     def _remarks(self) -> list[str]:
-        asked, (attention, linear, *_) = self._trials[0], self._shares
+        shown, (attention, linear, *_) = self._best or self._trials[0], self._shares
         remarks = [f"Attention takes {attention:.0%} of the time, and linear layers {linear:.0%}."]
-        remarks += [f"{count} left exact: {why}." for why, count in asked.calls.reasons.items()]
-        remarks += [f"Idle: {why}." for why in asked.idle_because if why not in asked.calls.reasons]
+        remarks += [f"{count} left exact: {why}." for why, count in shown.calls.reasons.items()]
+        remarks += [f"Idle: {why}." for why in shown.idle_because if why not in shown.calls.reasons]
         return [*remarks, *self._notes]
 
 

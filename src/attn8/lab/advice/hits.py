@@ -43,7 +43,7 @@ def as_hits(columns: dict[Any, Any]) -> list[Hit] | None:
 
 
 def pair_up(got: list[Any], want: list[Any]) -> Pairs | None:
-    """None unless these are hits whose order or number may change for no more than rounding."""
+    """None unless these are hits with scores, and their order or number has changed."""
     hits = [*got, *want]
     if not hits or not all(isinstance(x, dict) and x.keys() == hits[0].keys() for x in hits):
         return None
@@ -59,6 +59,8 @@ def pair_up(got: list[Any], want: list[Any]) -> Pairs | None:
             alike[tuple(hit[key] for key in labels)][side][index] = list(_numbers(hit))
     pairs = [pair for sides in alike.values() for pair in _nearest_first(*sides)]
     lost = max(len(got), len(want)) - len(pairs)
+    if len(got) == len(want) and all(i == j for i, j in pairs):
+        return None  # Each is best compared with the one in its place.
     return Pairs([x for x, _ in pairs], [x for _, x in pairs], labels, lost)
 
 

@@ -20,7 +20,7 @@ from attn8.lab.quality.images import Generation, Painter
 from attn8.lab.quality.speech import Transcriber
 from attn8.spec.files import UnreadableError, read_text
 
-_SAMPLE_TOKENS, _MOST_TOKENS, _NEW_TOKENS = 512, 8192, 32
+_SAMPLE_TOKENS, _PROMPT_TOKENS, _MOST_TOKENS, _NEW_TOKENS = 512, 64, 8192, 32
 _COMPARED_LOGITS = 64  # All of a long text's would take gigabytes for each arm.
 _MOST_TEXTS, _MOST_PROMPTS = 128, 4  # The job runs dozens of times.
 _STEPS = 4
@@ -211,10 +211,8 @@ def _on_texts(work: Workload, model: Any) -> Job:
         "left" if generates and not model.config.is_encoder_decoder else "right"
     )
     limit = models.most_tokens(model, tokenizer) - new
-    usual = min(
-        _MOST_TOKENS if work.inputs else _SAMPLE_TOKENS, models.own_length(work.name) or limit
-    )
-    length = work.length or min(usual, limit)
+    usual = _MOST_TOKENS if work.inputs else _PROMPT_TOKENS if new else _SAMPLE_TOKENS
+    length = work.length or min(usual, limit, models.own_length(work.name) or limit)
     texts = _texts(work, _MOST_TEXTS, not generates) if work.inputs else [default_text()]
     counts = [
         len(x) for x in tokenizer(texts, truncation=True, max_length=max(1, length)).input_ids
