@@ -11,6 +11,7 @@ endif()
 project(attn8 LANGUAGES CXX)
 
 option(ATTN8_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+set(ATTN8_ONLY "$ENV{ATTN8_ONLY}" CACHE STRING "Build only these instruction sets; empty for all")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

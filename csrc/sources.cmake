@@ -36,13 +36,16 @@ function(attn8_instruction_set family name instruction)
     string(JOIN + flags -march=armv8.2-a ${ARGN})
   endif()
   attn8_gnu_flags(flags ${flags})
-  if(is_modelled)
+  string(JOIN " " features ${ARGN})
+  if(ATTN8_ONLY AND NOT name IN_LIST ATTN8_ONLY)
+    set(rows "${rows}    {\"${name}\", nullptr, \"${features}\"},\n" PARENT_SCOPE)
+    return()
+  elseif(is_modelled)
     set(flags "")
   else()
     attn8_probe(${name} "${instruction}" "${flags}")
   endif()
 
-  string(JOIN " " features ${ARGN})
   if(is_modelled OR attn8_builds_${name})
     target_sources(${target} PRIVATE ${attn8_root}/isa/${name}.cpp)
     set_source_files_properties(${attn8_root}/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${flags}")
@@ -59,9 +62,9 @@ endfunction()
 function(attn8_add_sources target)
   foreach(name core/direct core/flash core/head core/linear core/pages core/problem
       core/schedule core/stage core/statistics core/threads core/visibility core/weights
-      tolerance/arranged
-      tolerance/forecast tolerance/groups tolerance/prefixes tolerance/sample tolerance/selection
-      tolerance/sorting tolerance/tolerance isa/registry isa/scalar)
+      tolerance/arranged tolerance/dense tolerance/estimate tolerance/forecast tolerance/groups
+      tolerance/prefixes tolerance/sample tolerance/selection tolerance/sorting tolerance/sparse
+      tolerance/tolerance isa/registry isa/scalar)
     target_sources(${target} PRIVATE ${attn8_root}/${name}.cpp)
   endforeach()
 

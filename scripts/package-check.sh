@@ -46,7 +46,8 @@ try wheel-without-a-compiler "$missing" "$work"/plain/*-py3-none-any.whl
 CXX=no-such-compiler try git-without-a-compiler "$missing" "git+file://$work/repository"
 
 export ATTN8_REQUIRE_KERNELS=1
-try git "$built" "git+file://$work/repository"
+# The development install has built every set with this compiler.
+ATTN8_ONLY=avx2 try git "$built" "git+file://$work/repository"
 CXX=${CLANG:-$(command -v clang++-19 || echo clang++)} CXXFLAGS=-stdlib=libc++ wheel clang
 try wheel-by-clang "$built" "$work"/clang/*.whl
 OMP_NUM_THREADS=1 python_of wheel-by-clang -m pytest -q tests/conformance tests/weights/test_kernel.py \

@@ -4,7 +4,9 @@ set -euo pipefail
 bin=$1
 target=$PWD/build/sanitized
 rm -rf "$target"
-ATTN8_REQUIRE_KERNELS=1 "$bin/pip" install --quiet --no-deps --target "$target" \
+# The other sets would take most of the build's time, and never run.
+ATTN8_ONLY=$("$bin/python" -c 'from attn8.backends.cpu import machine; print(*machine.runnable(), sep=";")')
+ATTN8_ONLY=$ATTN8_ONLY ATTN8_REQUIRE_KERNELS=1 "$bin/pip" install --quiet --no-deps --target "$target" \
   --config-settings cmake.define.ATTN8_SANITIZE=ON .
 
 # -S skips the editable install's import hook, so that the sanitized build is the one imported.

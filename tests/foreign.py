@@ -103,7 +103,7 @@ class Call:
         figures = attend_problem(
             self.isa, self.problem, torch.from_dlpack(out), None, "within", more
         )
-        heads = [(*figures[i : i + 3], int(figures[i + 3])) for i in range(0, len(figures), 4)]
+        heads = [(*figures[i : i + 2], int(figures[i + 2])) for i in range(0, len(figures), 3)]
         return heads or None
 
 

@@ -120,8 +120,8 @@ class Call {
     attn8::run_direct(problem_, outputs, torch_threads(threads));
   }
 
-  // For each head: its error, the scores computed and visible, and the recipe that it took.
-  std::optional<std::vector<std::tuple<double, double, double, int>>> run_within(
+  // For each head: its error, its density, and the recipe that it took.
+  std::optional<std::vector<std::tuple<double, double, int>>> run_within(
       const OutputTensor& out, double error, const std::vector<NamedRecipe>& recipes,
       const std::optional<OutputTensor>& picture, int threads) const {
     if (heads_) throw std::invalid_argument("a packed call no longer has its inputs");
@@ -132,9 +132,8 @@ class Call {
     const nb::gil_scoped_release unlocked;
     const auto outcomes = attn8::run_within(problem_, outputs, tolerance, torch_threads(threads));
     if (!outcomes) return {};
-    std::vector<std::tuple<double, double, double, int>> rows;
-    for (const HeadOutcome& x : *outcomes)
-      rows.emplace_back(x.error, x.computed, x.visible, x.recipe);
+    std::vector<std::tuple<double, double, int>> rows;
+    for (const HeadOutcome& x : *outcomes) rows.emplace_back(x.error, x.density, x.recipe);
     return rows;
   }
 

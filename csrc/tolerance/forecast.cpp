@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "core/float_mode.h"
 
@@ -117,6 +118,16 @@ class RowForecast {
   double exact_masses_[kThresholds + 1] = {}, pooled_masses_[kThresholds + 1] = {};
   int32_t groups_[kThresholds + 1] = {}, doubtful_[kThresholds + 1] = {};
 };
+
+bool may_repay(const Prefixes& prefixes) {
+  // Of the mean number of keys that a query sees. Under causality the groups are looser, since
+  // keys are sorted only within chunks.
+  constexpr double kFewestKeys = 1024, kFewestCausalKeys = 2560;
+  const std::vector<int32_t>& limits = prefixes.limits;
+  const bool is_causal = std::ranges::min(limits) + kTile < std::ranges::max(limits);
+  return std::accumulate(limits.begin(), limits.end(), 0.0) >=
+         limits.size() * (is_causal ? kFewestCausalKeys : kFewestKeys);
+}
 
 bool may_repay(const Arranged& head, const Sample& probe) {
   // Fitted on DINOv2 and SmolLM2: what a token's sorting and forecast cost, in scores; the least

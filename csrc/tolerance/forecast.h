@@ -13,7 +13,9 @@ constexpr double kScreeningCost = 0.4, kPoolingCost = 0.1;
 
 inline float threshold_at(int index) { return -3 - 0.5f * index; }
 
-// Whether pooling is likely to repay the work that is still ahead, once the keys' ranks are sorted.
+// Whether pooling could repay its work at this size.
+bool may_repay(const Prefixes&);
+// Whether it is likely to repay what is still ahead, once the keys' ranks are sorted.
 bool may_repay(const Arranged&, const Sample& probe);
 
 class Forecast {

@@ -15,13 +15,13 @@ struct Tolerance {
 };
 
 struct HeadOutcome {
-  double error = 0;                  // Above the tolerance if even the last recipe missed it.
-  double computed = 0, visible = 0;  // Scores.
+  double error = 0;    // Above the tolerance if even the last recipe missed it.
+  double density = 1;  // The share of its visible scores that were computed.
   int recipe = 0;
 };
 
-// One for each query head of each batch item. Nothing if the call has an option other than
-// causality and padding, or a token that is not finite.
+// One for each query head of each batch item. Nothing if the call has sinks, LSE or packed
+// sequences, or if the output is not finite.
 std::optional<std::vector<HeadOutcome>> run_within(const Problem&, const Outputs&, const Tolerance&,
                                                    Threads);
 

@@ -6,9 +6,10 @@ import torch
 import attn8
 from oracle import attention64, clustered, head_error, inputs
 
-TOKENS = 2500
-KEPT = (torch.arange(TOKENS) >= 30) & (torch.arange(TOKENS) < 2490)
-CAUSAL = torch.ones(TOKENS, TOKENS, dtype=torch.bool).tril()
+QUERIES, KEYS = 1100, 3300
+KEPT = (torch.arange(KEYS) >= 30) & (torch.arange(KEYS) < KEYS - 10)
+CAUSAL = torch.ones(QUERIES, KEYS, dtype=torch.bool).tril(KEYS - QUERIES)
+AFTER_A_PREFIX = {"is_causal": True, "causal_align": "bottom_right"}
 LOWEST = torch.finfo(torch.float32).min
 # Taller strips hold less similar queries, and so skip less.
 DENSER = {"avx512": 0.1, "avx512_vnni": 0.1, "amx": 0.2}
@@ -38,17 +39,22 @@ def check(engine, q, k, v, tolerance=0.03, **options):
     [
         ({}, 0.45),
         ({"scale": -0.15}, 0.7),
-        ({"is_causal": True}, 0.6),
+        (AFTER_A_PREFIX, 0.6),
         ({"attn_mask": KEPT}, 0.45),
-        ({"attn_mask": KEPT, "is_causal": True}, 0.6),
+        ({"attn_mask": KEPT, **AFTER_A_PREFIX}, 0.6),
         ({"attn_mask": KEPT & CAUSAL}, 0.6),
-        ({"attn_mask": torch.zeros(TOKENS, TOKENS).where(KEPT, LOWEST)}, 0.45),
+        ({"attn_mask": torch.zeros(QUERIES, KEYS).where(KEPT, LOWEST)}, 0.45),
     ],
     ids=["plain", "negative", "causal", "padding", "both", "both in a mask", "additive padding"],
 )
 def test_causality_padding_and_grouped_heads_are_sparse(kernel, options, most_density):
-    call, _, _ = check(kernel, *clustered(TOKENS, TOKENS, key_heads=1), enable_gqa=True, **options)
+    call, _, _ = check(kernel, *clustered(QUERIES, KEYS, key_heads=1), enable_gqa=True, **options)
     assert call.density < most_density + DENSER.get(kernel.isa, 0)
+
+
+def test_very_long_causal_input_is_sparse_from_its_first_row(kernel):
+    call, _, _ = check(kernel, *clustered(5200, 5200, 16, heads=1), is_causal=True)
+    assert call.density < 0.6 + DENSER.get(kernel.isa, 0)
 
 
 def test_each_batch_item_has_its_own_padding_whatever_lies_in_it(kernel):
@@ -63,8 +69,8 @@ def test_each_batch_item_has_its_own_padding_whatever_lies_in_it(kernel):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_odd_sizes_a_prefix_and_other_dtypes(kernel, dtype):
-    q, k, v = (x.to(dtype) for x in clustered(1033, 2500, 20, heads=1))
-    call, out, _ = check(kernel, q, k, v[..., :9], is_causal=True, causal_align="bottom_right")
+    q, k, v = (x.to(dtype) for x in clustered(1033, KEYS, 20, heads=1))
+    call, out, _ = check(kernel, q, k, v[..., :9], **AFTER_A_PREFIX)
     assert (call.density < 0.9, out.dtype) == (True, dtype)
 
 
@@ -99,9 +105,24 @@ def test_a_looser_tolerance_computes_less_and_a_tight_one_widens(kernel):
     assert [call.precision for call in calls] == ["auto", "auto", "int16"]
 
 
-def test_gaussians_have_nothing_to_skip(kernel):
-    call, _, _ = check(kernel, *inputs(1024, 1024, 32, heads=1))
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_gaussians_have_nothing_to_skip_and_get_the_dense_result(kernel, is_causal):
+    tensors = inputs(1024, 1024, 32, heads=1)
+    call, out, _ = check(kernel, *tensors, is_causal=is_causal)
     assert (call.density, call.precision) == (1.0, "auto")
+    assert torch.equal(out, kernel(*tensors, is_causal=is_causal))
+
+
+@pytest.mark.parametrize("size", [1, 1e-25, 1e25])
+def test_the_few_rows_that_carry_the_error_are_found_and_they_alone_are_widened(kernel, size):
+    q, k, v = inputs(2000, 500, 32, heads=1)
+    q, v = q / 100, (v + 0.1) * size
+    q[:, :, 400:500] *= 260
+    dense, want = kernel(q, k, v), attention64(q, k, v)[0]
+    tolerance = 0.75 * head_error(dense, want)
+    out = kernel(q, k, v, tolerance=tolerance)
+    assert head_error(out, want) <= tolerance
+    assert (out != dense).any(-1).float().mean() < 0.1
 
 
 @pytest.mark.parametrize(
@@ -112,7 +133,7 @@ def test_gaussians_have_nothing_to_skip(kernel):
         {"softcap": 3.0, "sinks": torch.tensor([1.0, -2])},
         {"attn_mask": torch.arange(200 * 200).view(200, 200) % 7 != 0},
         {"attn_mask": torch.linspace(-3, 3, 200)},
-        {"attn_mask": torch.zeros(200, 200).where(KEPT[:200] & CAUSAL[:200, :200], LOWEST)},
+        {"attn_mask": torch.zeros(200, 200).where(KEPT[:200].expand(200, 200).tril(), LOWEST)},
         {"rope": attn8.Rope(*torch.ones(2, 200, 32) * 0.5**0.5)},
     ],
     ids=lambda options: "-".join(options),
@@ -124,7 +145,7 @@ def test_any_other_option_is_dense_within_the_tolerance(auto_engine, options, to
 
 
 def test_a_mask_that_only_resembles_padding_is_honoured(kernel):
-    q, k, v = clustered(TOKENS, TOKENS, heads=1)
+    q, k, v = clustered(QUERIES, KEYS, heads=1)
     mask = CAUSAL.clone()
     mask[700, 3:600] = False
     _, out, want = check(kernel, q, k, v, attn_mask=mask)

@@ -72,13 +72,17 @@ def test_what_no_kernel_meets_runs_exactly_and_is_warned_of(tolerance, options):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_same_bits_on_any_thread_count_and_after_other_calls(isa, is_causal):
-    tensors, before, seen = clustered(2100, 2100, 16, 6, 3), torch.get_num_threads(), []
-    options = {"is_causal": is_causal, "enable_gqa": True, "tolerance": 0.03, "backend": "cpu"}
+    tensors, before, seen = clustered(1100, 3300, 16, 6, 3), torch.get_num_threads(), []
+    options = {"is_causal": is_causal, "enable_gqa": True, "backend": "cpu"}
+    want = attention64(*tensors, is_causal=is_causal, enable_gqa=True)[0]
+    rounding = head_error(attn8.attention(*tensors, **options), want)
+    options["tolerance"] = rounding if is_causal else 0.03  # One widens, and the other pools.
     for count in (1, 2, 5, before):
         torch.set_num_threads(count)
         seen.append(recorded(attn8.attention, *tensors, **options))
         attn8.attention(*clustered(1200, 1300, 24, heads=1), **options)
     assert all(torch.equal(out, seen[0][0]) and call == seen[0][1] for out, call in seen)
+    assert seen[0][1].precision == "int16" if is_causal else seen[0][1].density < 0.9
 
 
 def test_memory_is_linear():

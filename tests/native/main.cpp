@@ -116,7 +116,7 @@ void attend_from_stdin(const std::string& command, const std::string& name) {
     std::ranges::generate(tolerance.recipes, read<Recipe>);
     const auto outcomes = run_within(problem, outputs, tolerance, two_threads());
     for (const HeadOutcome& x : outcomes.value_or(std::vector<HeadOutcome>{}))
-      figures.insert(figures.end(), {x.error, x.computed, x.visible, 1.0 * x.recipe});
+      figures.insert(figures.end(), {x.error, x.density, 1.0 * x.recipe});
   } else {
     run(problem, outputs, two_threads());
   }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -27,8 +28,8 @@ from attn8.spec.recipe import RECIPES_WITHIN
 # (1) or to all (2). Zero leaves a choice to the core. The first is the default.
 SCHEDULES = ((0, 8, 0), (1, 8, 2), (4, 4, 2), (8, 32, 2), (16, 4, 2), (8, 8, 1), (16, 4, 1))
 _MOST_DIRECT_ROWS = 32
-_SPARSE_OPTIONS = frozenset(
-    {"mask", "right", "bottom_right", "cos", "sin", "interleaved", "tolerance"}
+_OPTIONS_WITHIN = frozenset(
+    {"mask", "left", "right", "bottom_right", "softcap", "cos", "sin", "interleaved", "tolerance"}
 )
 
 
@@ -69,7 +70,7 @@ class CpuBackend:
         picture: torch.Tensor | None = None,
     ) -> Measured | None:
         """A picture, bytes [batch, heads, rows, columns], gets 1 where scores were computed."""
-        if why_not_honoured(problem.options, _SPARSE_OPTIONS) or _reads_directly(problem):
+        if why_not_honoured(problem.options, _OPTIONS_WITHIN) or _reads_directly(problem):
             return None
         out, lse = problem.outputs.allocate()
         steps = RECIPES_WITHIN if "auto" in precisions else RECIPES_WITHIN[-1:]
@@ -79,9 +80,8 @@ class CpuBackend:
         )
         if heads is None:
             return None
-        errors, computed, visible, widths = zip(*heads, strict=True)
-        density = sum(computed) / max(1.0, sum(visible))
-        return Measured((out, lse), steps[max(widths)][0], density, max(errors))
+        errors, densities, widths = zip(*heads, strict=True)
+        return Measured((out, lse), steps[max(widths)][0], fmean(densities), max(errors))
 
     def pack(self, problem: Problem) -> Packed:
         if _reads_directly(problem):
