@@ -158,7 +158,7 @@ def draw(results, axes):
     axes.invert_yaxis()
     axes.axvline(1, color="grey", linewidth=1)
     axes.set(xlabel="speed-up over PyTorch in float32")
-    axes.legend(loc="upper right")
+    axes.legend(loc="upper right", fontsize=8)
 
 
 if __name__ == "__main__":
