@@ -58,7 +58,7 @@ def heads():
 
 
 def lengths():
-    cases = [(DINO, 4, side) for side in (630, 896, 1260, 1792, 2506)]
+    cases = [(DINO, 4, side) for side in (630, 896, 1260, 1792)]
     for name, layer, length in cases + [(SMOL, 6, tokens) for tokens in (2048, 4096, 8192)]:
         problem = call_of_layer(name, layer, length)
         tensors = [x.data for x in problem.operands]
@@ -70,7 +70,7 @@ def lengths():
             sparse()
         race(
             f"{name}, {problem.queries} tokens, {calls[0].density:.0%} computed",
-            1 if problem.queries > 20_000 else 3 if problem.queries > 5000 else 7,
+            3 if problem.queries > 5000 else 7,
             sdpa=partial(sdpa, *tensors, **options),
             dense=partial(attn8.attention, *tensors, **options),
             tolerance=sparse,

@@ -72,7 +72,7 @@ void DenseRun::widen(int64_t member, std::vector<int64_t> strips, ErrorEstimate&
       likely[strip] += estimate.chance(row);
     per_tile[strip] = likely[strip] / std::max<int64_t>(1, visibility.tiles(queries).size());
   }
-  std::ranges::stable_sort(strips, {}, [&](int64_t strip) { return per_tile[strip]; });
+  std::ranges::sort(strips, {}, [&](int64_t strip) { return std::pair{per_tile[strip], strip}; });
 
   for (double left = 1; !strips.empty() && !(estimate.upper() <= tolerance_.error);) {
     const double may_stay = std::pow(tolerance_.error / estimate.upper(), 2);
