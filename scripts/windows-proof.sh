@@ -11,10 +11,11 @@ cmake -S tests/native -B build/windows -DCMAKE_BUILD_TYPE=Release \
 cmake --build build/windows --parallel "$(nproc)" | grep -v '^\[' || [ "${PIPESTATUS[0]}" = 0 ]
 
 # One server for all calls: starting it takes seconds.
-export WINEPREFIX=$PWD/build/wine WINEDEBUG=-all,err+virtual WINEDLLOVERRIDES='mscoree,mshtml='
-mkdir -p "$WINEPREFIX"
+# Its folder links to the root, so it stays out of the checkout, which building an sdist walks.
+WINEPREFIX=$(mktemp -d)
+export WINEPREFIX WINEDEBUG=-all,err+virtual WINEDLLOVERRIDES='mscoree,mshtml='
 wineserver --persistent
-trap 'wineserver --kill' EXIT
+trap 'wineserver --kill; rm -rf "$WINEPREFIX" || true' EXIT
 wineboot >/dev/null 2>&1
 
 # Once in thousands of starts, a randomly placed heap takes an address that wine needs.
