@@ -11,12 +11,17 @@ namespace {
 
 constexpr int64_t kTilesPerSplit = 16;
 
-// Up to kMostDirectRows queries that share a key head. Rows count through the group's heads.
+struct Query {
+  int64_t head, token;
+  float *out, *lse;  // The second may be null.
+};
+
+// Up to kMostDirectRows queries that share a key head.
 struct RowGroup {
   const Sequence* sequence;
-  int64_t key_head, first_row;
-  int count;
-  int64_t first_partial;
+  int64_t key_head;
+  std::span<const Query> queries;
+  int64_t first_partial = 0;
 };
 
 // For each row of each split: the level, the mass, then the sums.
@@ -41,13 +46,12 @@ int64_t splits_of(const Sequence& sequence) {
   return ceil_div(sequence.keys, kTilesPerSplit * kTile);
 }
 
-struct Query {
-  int64_t head, token;
-};
-
-Query query_of(const Problem& problem, const RowGroup& group, int r) {
-  const int64_t row = group.first_row + r, queries = group.sequence->queries;
-  return {group.key_head * problem.group() + row / queries, row % queries};
+void add_groups(const Sequence& sequence, int64_t key_head, std::span<const Query> queries,
+                std::vector<RowGroup>& groups) {
+  for (size_t first = 0; first < queries.size(); first += kMostDirectRows) {
+    const size_t count = std::min<size_t>(kMostDirectRows, queries.size() - first);
+    groups.push_back({&sequence, key_head, queries.subspan(first, count)});
+  }
 }
 
 // One head's keys or values, tile by tile: first its pages, then its other tokens.
@@ -83,12 +87,13 @@ float attend_split(const Problem& problem, const RowGroup& group, int64_t split,
                    const Partials& partials, Scratch& scratch) {
   const Sequence& sequence = *group.sequence;
   const int64_t partial = group.first_partial + split;
+  const int count = group.queries.size();
   alignas(64) float queries[kMostDirectRows][kMaxWidth];
   DirectRow rows[kMostDirectRows];
   std::vector<Visibility> visibility;
-  visibility.reserve(group.count);
-  for (int r = 0; r < group.count; ++r) {
-    const Query query = query_of(problem, group, r);
+  visibility.reserve(count);
+  for (int r = 0; r < count; ++r) {
+    const Query& query = group.queries[r];
     problem.kernel->sample_row(rows_of(problem, problem.query, sequence, query.head), query.token,
                                queries[r]);
     for (int c = 0; c < problem.width(); ++c) queries[r][c] *= problem.scale;
@@ -102,9 +107,11 @@ float attend_split(const Problem& problem, const RowGroup& group, int64_t split,
   const int64_t end = std::min((split + 1) * kTilesPerSplit, ceil_div(sequence.keys, kTile));
   for (int64_t tile = split * kTilesPerSplit; tile < end; ++tile) {
     KeyBits present = 0;
-    for (int r = 0; r < group.count; ++r) {
-      visibility[r].read_one(query_of(problem, group, r).token, tile, rows[r]);
+    int blind = 0;  // Leading rows that see nothing here, as under causality.
+    for (int r = 0; r < count; ++r) {
+      visibility[r].read_one(group.queries[r].token, tile, rows[r]);
       present |= rows[r].visible;
+      blind += !present;
     }
     if (!present) continue;
     const DirectTile view{.keys = keys.tokens(tile, present),
@@ -114,21 +121,21 @@ float attend_split(const Problem& problem, const RowGroup& group, int64_t split,
                           .next_key_block = keys.block(tile + 1),
                           .softcap = problem.softcap};
     const float variance =
-        problem.kernel->attend_direct(view, rows, group.count, scratch.work.data());
+        problem.kernel->attend_direct(view, rows + blind, count - blind, scratch.work.data());
     // A query that is not finite must not hide the others' noise.
-    most_variance = std::max(most_variance, std::isnan(variance) ? INFINITY : variance);
+    most_variance =
+        std::max(most_variance, std::isnan(variance) ? INFINITY : variance / (count - blind));
   }
-  for (int r = 0; r < group.count; ++r) {
+  for (int r = 0; r < count; ++r) {
     partials.level(partial, r) = rows[r].level;
     partials.mass(partial, r) = rows[r].mass;
   }
-  return most_variance / group.count;
+  return most_variance;
 }
 
-void merge_row(const Problem& problem, const RowGroup& group, int r, const Partials& partials,
-               const Outputs& outputs) {
+void merge_row(const Problem& problem, const RowGroup& group, int r, const Partials& partials) {
   const Sequence& sequence = *group.sequence;
-  const Query query = query_of(problem, group, r);
+  const Query& query = group.queries[r];
   const Range splits{group.first_partial, group.first_partial + splits_of(sequence)};
   const Matrix sink = problem.sinks.matrix(0, query.head);
   const double sink_logit = sink ? *sink.floats(0) : -INFINITY;
@@ -143,45 +150,29 @@ void merge_row(const Problem& problem, const RowGroup& group, int r, const Parti
   double mass = sink ? std::exp(sink_logit - level) : 0;
   for (int64_t s = splits.begin; s < splits.end; ++s) mass += partials.mass(s, r) * gain(s);
 
-  const int64_t token = sequence.first_query + query.token;
-  float* const out = outputs.out.matrix(sequence.index, query.head).floats(token);
+  float* const out = query.out;
   std::fill_n(out, problem.value_width(), 0.0f);
   for (int64_t s = splits.begin; s < splits.end && mass != 0; ++s) {
     const float share = static_cast<float>(gain(s) / mass);
     const float* const sums = partials.sums(s, r);
     for (int c = 0, width = problem.value_width(); c < width; ++c) out[c] += share * sums[c];
   }
-  if (const Matrix lse = outputs.lse.matrix(sequence.index, query.head)) {
-    *lse.floats(token) = static_cast<float>(level + std::log(mass));
-  }
+  if (query.lse) *query.lse = static_cast<float>(level + std::log(mass));
 }
 
-}  // namespace
-
-float run_direct(const Problem& problem, const Outputs& outputs, Threads threads) {
-  if (outputs.out.dtype != Dtype::kFloat32)
-    throw std::invalid_argument("the output must be float32");
-  std::vector<RowGroup> groups;
+float attend_groups(const Problem& problem, std::span<RowGroup> groups, const Team& team) {
   int64_t splits = 0;
-  for (const Sequence& sequence : problem.sequences) {
-    const int64_t rows = problem.group() * sequence.queries;
-    for (int64_t head = 0; head < problem.key_heads(); ++head) {
-      for (int64_t first = 0; first < rows; first += kMostDirectRows) {
-        groups.push_back({&sequence, head, first,
-                          static_cast<int>(std::min<int64_t>(kMostDirectRows, rows - first)),
-                          splits});
-        splits += splits_of(sequence);
-      }
-    }
+  bool are_whole = true;
+  for (RowGroup& group : groups) {
+    group.first_partial = splits;
+    splits += splits_of(*group.sequence);
+    are_whole &= splits_of(*group.sequence) == 1;
   }
   const Partials partials(splits, problem.value_width());
   std::vector<float> variances(splits + 1);
-  const bool are_whole = std::ranges::all_of(
-      problem.sequences, [](const Sequence& sequence) { return splits_of(sequence) == 1; });
   const auto merge = [&](const RowGroup& group) {
-    for (int r = 0; r < group.count; ++r) merge_row(problem, group, r, partials, outputs);
+    for (size_t r = 0; r < group.queries.size(); ++r) merge_row(problem, group, r, partials);
   };
-  Team team(problem, threads);
   team.run(splits, [&](int64_t split, int) {
     const RowGroup& group =
         *std::prev(std::ranges::upper_bound(groups, split, {}, &RowGroup::first_partial));
@@ -191,6 +182,43 @@ float run_direct(const Problem& problem, const Outputs& outputs, Threads threads
   });
   if (!are_whole) team.run(groups.size(), [&](int64_t g, int) { merge(groups[g]); });
   return std::sqrt(std::ranges::max(variances));
+}
+
+}  // namespace
+
+float run_direct(const Problem& problem, const Outputs& outputs, Threads threads) {
+  if (outputs.out.dtype != Dtype::kFloat32)
+    throw std::invalid_argument("the output must be float32");
+  int64_t tokens = 0;
+  for (const Sequence& sequence : problem.sequences) tokens += sequence.queries;
+  std::vector<Query> queries;
+  queries.reserve(tokens * problem.query_heads());  // The groups point into it.
+  std::vector<RowGroup> groups;
+  for (const Sequence& sequence : problem.sequences) {
+    for (int64_t key_head = 0; key_head < problem.key_heads(); ++key_head) {
+      const size_t first = queries.size();
+      for (int64_t member = 0; member < problem.group(); ++member) {
+        const int64_t head = key_head * problem.group() + member;
+        const Matrix out = outputs.out.matrix(sequence.index, head, sequence.first_query);
+        const Matrix lse = outputs.lse.matrix(sequence.index, head, sequence.first_query);
+        for (int64_t token = 0; token < sequence.queries; ++token)
+          queries.push_back({head, token, out.floats(token), lse ? lse.floats(token) : nullptr});
+      }
+      add_groups(sequence, key_head, std::span(queries).subspan(first), groups);
+    }
+  }
+  return attend_groups(problem, groups, Team(problem, threads));
+}
+
+void attend_tokens(const Problem& problem, const Sequence& sequence, int64_t query_head,
+                   std::span<const int32_t> tokens, const Matrix& out, const Team& team) {
+  std::vector<Query> queries;
+  for (size_t i = 0; i < tokens.size(); ++i)
+    queries.push_back({query_head, tokens[i], out.floats(i), nullptr});
+  std::ranges::sort(queries, {}, &Query::token);
+  std::vector<RowGroup> groups;
+  add_groups(sequence, query_head / problem.group(), queries, groups);
+  attend_groups(problem, groups, team);
 }
 
 }  // namespace attn8

@@ -206,10 +206,8 @@ int64_t Head::bytes() const {
 }
 
 Strip Head::strip(int64_t index) const {
-  const int64_t first = index % strips_per_member_ * problem_->kernel->strip;
-  return {index,
-          index / strips_per_member_,
-          {first, std::min(sequence().queries, first + problem_->kernel->strip)}};
+  return {index, index / strips_per_member_,
+          queries_of(*problem_, sequence(), index % strips_per_member_)};
 }
 
 float* Head::query_terms(const Strip& strip) const {

@@ -23,6 +23,11 @@ struct Strip {
   Range queries;
 };
 
+inline Range queries_of(const Problem& problem, const Sequence& sequence, int64_t strip) {
+  const int64_t size = problem.kernel->strip;
+  return {strip * size, std::min(sequence.queries, (strip + 1) * size)};
+}
+
 // Strips of queries or tiles of keys, in one format.
 class CodedBlocks {
  public:

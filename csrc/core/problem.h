@@ -62,7 +62,7 @@ struct Precision {
 constexpr int64_t kUnbounded = int64_t{1} << 60;
 
 // Strips that share a pass over the keys, so that a long head is read from memory once for them.
-constexpr int kMostStripsPerJob = 16;
+constexpr int kUsualStripsPerJob = 8, kMostStripsPerJob = 16;
 
 // How the work is divided, which changes no bit of the result. Zero leaves a choice to the core.
 struct Schedule {

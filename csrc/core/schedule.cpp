@@ -10,7 +10,6 @@ namespace {
 
 // With this many jobs each, threads finish close together.
 constexpr int kJobsPerThread = 8;
-constexpr int kUsualStripsPerJob = 8;
 
 // Elements of Q, K and V that are held in packed form at once, unless one head has more.
 constexpr int64_t kElementsPerWave = int64_t{1} << 22;

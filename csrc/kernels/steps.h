@@ -9,14 +9,10 @@ namespace {
 
 inline Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp2<5>(min(splat(126.0f), x * -kLog2E))); }
 
-// Abramowitz and Stegun's 7.1.26 for erfc, which is off by 1.5e-7 at most.
-inline Floats gelu(Floats x) {
-  const Floats t = 1.0f / (1.0f + abs(x) * (0.3275911f * 0.70710678f));
-  const Floats series =
-      t * (0.127414796f +
-           t * (-0.142248368f + t * (0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f))));
-  const Floats tail = series * exp2<5>(x * x * (-0.5f * kLog2E));
-  return x * (x < 0 ? tail : 1.0f - tail);
+// The log2 of a Gaussian's mass beyond a distance. Fitted so that GELU is off by 7e-7 at most.
+inline Floats log2_of_tail(Floats a) {
+  const Floats higher = -0.0523881918f + a * (0.00730075428f + a * -0.000502885147f);
+  return -1.0f + a * (-1.15107018f + a * (-0.459368105f + a * higher));
 }
 
 // Reading may pass the end of a group, since every area has room to spare.
@@ -35,6 +31,21 @@ template <class Each>
   for (; c + 2 * kLanes <= width; c += 2 * kLanes) sums[0] += each(c), sums[1] += each(c + kLanes);
   for (; c < width; c += kLanes) sums[0] += lanes_of(first_bits(width - c)) ? each(c) : Floats{};
   return sum_of_lanes(sums[0] + sums[1]) / width;
+}
+
+// In two passes, since the chain of both polynomials is longer than a core can look ahead.
+inline void gelu(float* out, const float* in, int width) {
+  constexpr int kChunk = 256;
+  for (int first = 0; first < width; first += kChunk) {
+    const int count = std::min(kChunk, width - first);
+    alignas(64) float logs[kChunk];
+    for (int c = 0; c < count; c += kLanes)
+      store(logs + c, log2_of_tail(abs(load(in + first + c))));
+    fill_group(out + first, count, [&](int c) {
+      const Floats x = load(in + first + c);
+      return max(Floats{}, x) - abs(x) * exp2<5>(load(logs + c));
+    });
+  }
 }
 
 inline void run_group(const Step& step, float* out, const float* a, const float* b) {
@@ -58,7 +69,7 @@ inline void run_group(const Step& step, float* out, const float* a, const float*
     case kTanh: return unary([](Floats x) { return tanh(x); });
     case kSigmoid: return unary([](Floats x) { return sigmoid(x); });
     case kSilu: return unary([](Floats x) { return x * sigmoid(x); });
-    case kGelu: return unary([](Floats x) { return gelu(x); });
+    case kGelu: return gelu(out, a, width);
     case kGeluTanh:
       return unary([](Floats x) { return x * sigmoid(x * (1.59576912f + 0.07135482f * x * x)); });
     case kRelu: return unary([](Floats x) { return max(Floats{}, x); });

@@ -15,7 +15,6 @@ constexpr int64_t kTrialStrips = 8;
 constexpr double kMostInTheTrial = 1.1;
 // Of the likely error that is left: the least that one round widens.
 constexpr double kLeastToWiden = 0.1;
-constexpr int64_t kStripsPerJob = 8;
 
 }  // namespace
 
@@ -40,11 +39,11 @@ std::optional<HeadOutcome> DenseRun::attend(int64_t member) {
 
   ErrorEstimate estimate = estimate_of(member, strips);
   if (!estimate.is_finite()) return {};
-  while (estimate.draw_more() && !(estimate.upper() <= tolerance_.error)) {
+  while (estimate.draw_more() && !estimate.is_within(tolerance_.error)) {
   }
-  const bool widens = width == kNarrow && !(estimate.upper() <= tolerance_.error);
+  const bool widens = width == kNarrow && !estimate.is_within(tolerance_.error);
   if (widens) widen(member, std::move(strips), estimate);
-  return HeadOutcome{.error = estimate.upper() <= tolerance_.error ? estimate.relative() : INFINITY,
+  return HeadOutcome{.error = estimate.is_within(tolerance_.error) ? estimate.relative() : INFINITY,
                      .recipe = widens || width == kWide ? last_recipe : 0};
 }
 
@@ -67,14 +66,14 @@ void DenseRun::widen(int64_t member, std::vector<int64_t> strips, ErrorEstimate&
   const Visibility visibility(problem_, *id_.sequence, heads_[kNarrow].query_head(member));
   std::vector<double> likely(strips.size()), per_tile(strips.size());
   for (const int64_t strip : strips) {
-    const Range queries = queries_of(strip);
+    const Range queries = queries_of(problem_, *id_.sequence, strip);
     for (int64_t row = queries.begin; row < queries.end; ++row)
       likely[strip] += estimate.chance(row);
     per_tile[strip] = likely[strip] / std::max<int64_t>(1, visibility.tiles(queries).size());
   }
   std::ranges::sort(strips, {}, [&](int64_t strip) { return std::pair{per_tile[strip], strip}; });
 
-  for (double left = 1; !strips.empty() && !(estimate.upper() <= tolerance_.error);) {
+  for (double left = 1; !strips.empty() && !estimate.is_within(tolerance_.error);) {
     const double may_stay = std::pow(tolerance_.error / estimate.upper(), 2);
     const double aim = left * std::min(1 - kLeastToWiden, may_stay);
     std::vector<int64_t> chosen;
@@ -105,7 +104,7 @@ void DenseRun::attend_strips(Width width, int64_t member, std::vector<int64_t> s
   std::vector<Range> jobs;
   for (const int64_t strip : strips) {
     const int64_t index = member * head.strips_per_member() + strip;
-    if (jobs.empty() || jobs.back().begin != index + 1 || jobs.back().size() == kStripsPerJob)
+    if (jobs.empty() || jobs.back().begin != index + 1 || jobs.back().size() == kUsualStripsPerJob)
       jobs.push_back({index + 1, index + 1});
     --jobs.back().begin;
   }
@@ -113,15 +112,11 @@ void DenseRun::attend_strips(Width width, int64_t member, std::vector<int64_t> s
             [&](int64_t job, int) { attn8::attend(head, jobs[job], outputs_, team_.scratch()); });
 }
 
-Range DenseRun::queries_of(int64_t strip) const {
-  const int64_t size = problem_.kernel->strip;
-  return {strip * size, std::min(id_.sequence->queries, (strip + 1) * size)};
-}
-
 ErrorEstimate DenseRun::estimate_of(int64_t member, std::span<const int64_t> strips) const {
   std::vector<int32_t> tokens;
   for (const int64_t strip : strips) {
-    for (Range rows = queries_of(strip); rows.size() > 0;) tokens.push_back(rows.begin++);
+    for (Range rows = queries_of(problem_, *id_.sequence, strip); rows.size() > 0;)
+      tokens.push_back(rows.begin++);
   }
   const int64_t head = id_.key_head * problem_.group() + member;
   const Matrix out = outputs_.out.matrix(id_.sequence->index, head);

@@ -20,7 +20,6 @@ class DenseRun {
 
   const Head& packed(Width);
   void attend_strips(Width, int64_t member, std::vector<int64_t> strips);
-  Range queries_of(int64_t strip) const;
   ErrorEstimate estimate_of(int64_t member, std::span<const int64_t> strips) const;
   Width try_some(int64_t member, std::vector<int64_t>& strips);
   void widen(int64_t member, std::vector<int64_t> strips, ErrorEstimate&);

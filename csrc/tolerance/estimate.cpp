@@ -4,14 +4,16 @@
 #include <numbers>
 #include <numeric>
 
-#include "core/float_mode.h"
+#include "core/direct.h"
 
 namespace attn8 {
 namespace {
 
-constexpr int64_t kFirstDraws = 8, kRowsPerJob = 8;
+constexpr int64_t kFirstDraws = 16, kRowsPerSurvey = 512;
 // Past one row in this many, drawing costs more than the widening that it might spare.
-constexpr int64_t kRowsForEachDraw = 32, kLeastMostDraws = 64;
+constexpr int64_t kRowsForEachDraw = 32;
+// This many draws are always worth their cost.
+constexpr int64_t kCheapDraws = 64;
 // Of the chances. It bounds the weight of a row whose error the distance does not predict.
 constexpr double kEvenShare = 0.2;
 // A small sample cannot show its own spread. On real heads, the log of the estimate is seldom low
@@ -46,95 +48,62 @@ std::vector<double> ErrorEstimate::survey() {
   const SparseKernel& kernel = problem_.kernel->sparse;
   const int stride = round_up(out_.width, kRowAlign);
   const int64_t count = tokens_.size();
-  float* const rows = team_.scratch().work.data();
-  alignas(64) float mean[kMaxWidth] = {}, zeros[kMaxWidth] = {}, gains[kMaxWidth];
-  alignas(64) float sizes[kTile], norms[kTile], distances[kTile];
-  int32_t tokens[kTile];
-  for (int i = 0; i < kTile; ++i) tokens[i] = tokens_[spread_index(i, kTile, count)];
-  kernel.gather(out_, tokens, kTile, rows, sizes);
-  const float usual = *std::max_element(sizes, sizes + kTile);
-  std::fill_n(sizes, kTile, 1.0f / kTile);
-  kernel.add_rows(sizes, kTile, rows, stride, mean);
-
-  std::vector<double> squares(count);
-  squared_output_ = 0;
-  for (int64_t first = 0; first < count; first += kTile) {
-    for (int i = 0; i < kTile; ++i) tokens[i] = tokens_[std::min(first + i, count - 1)];
+  // Of a tile of tokens. Returns their largest magnitude.
+  const auto read = [&](auto index_of, float* rows) {
+    int32_t tokens[kTile];
+    float sizes[kTile];
+    for (int i = 0; i < kTile; ++i) tokens[i] = tokens_[index_of(i)];
     kernel.gather(out_, tokens, kTile, rows, sizes);
-    // The squares may be out of a float's range.
-    const float unit = std::max({FLT_MIN, usual, *std::max_element(sizes, sizes + kTile)});
-    std::fill_n(gains, stride, 1 / unit);
-    kernel.distances(rows, kTile, stride, zeros, gains, norms);
-    kernel.distances(rows, kTile, stride, mean, gains, distances);
-    for (int i = 0; i < std::min<int64_t>(kTile, count - first); ++i) {
-      squared_output_ += std::pow(double{norms[i]} * unit, 2);
-      squares[first + i] = std::pow(double{distances[i]} * unit, 2);
+    return std::ranges::max(sizes);
+  };
+  alignas(64) float mean[kMaxWidth] = {}, zeros[kMaxWidth] = {}, shares[kTile];
+  float* const some = team_.scratch().work.data();
+  const float usual = read([&](int i) { return spread_index(i, kTile, count); }, some);
+  std::ranges::fill(shares, 1.0f / kTile);
+  kernel.add_rows(shares, kTile, some, stride, mean);
+
+  std::vector<double> squares(count), totals(ceil_div(count, kRowsPerSurvey));
+  in_pieces(team_, count, kRowsPerSurvey, [&](Range piece) {
+    float* const rows = team_.scratch().work.data();
+    alignas(64) float gains[kMaxWidth], norms[kTile], distances[kTile];
+    double total = 0;
+    for (int64_t first = piece.begin; first < piece.end; first += kTile) {
+      const float largest = read([&](int i) { return std::min(first + i, count - 1); }, rows);
+      // The squares may be out of a float's range.
+      const float unit = std::max({FLT_MIN, usual, largest});
+      std::fill_n(gains, stride, 1 / unit);
+      kernel.distances(rows, kTile, stride, zeros, gains, norms);
+      kernel.distances(rows, kTile, stride, mean, gains, distances);
+      for (int i = 0; i < std::min<int64_t>(kTile, count - first); ++i) {
+        total += std::pow(double{norms[i]} * unit, 2);
+        squares[first + i] = std::pow(double{distances[i]} * unit, 2);
+      }
     }
-  }
+    totals[piece.begin / kRowsPerSurvey] = total;
+  });
+  squared_output_ = std::accumulate(totals.begin(), totals.end(), 0.0);
   return squares;
 }
 
-bool ErrorEstimate::takes_every_row() const { return std::ssize(tokens_) <= kLeastMostDraws; }
+bool ErrorEstimate::takes_every_row() const { return std::ssize(tokens_) <= kCheapDraws; }
 
 bool ErrorEstimate::draw_more() {
   const int64_t count = tokens_.size(), before = drawn_.size();
   const int64_t after = takes_every_row() ? count : std::max(kFirstDraws, 2 * before);
-  if (after == before || after > std::max(kLeastMostDraws, count / kRowsForEachDraw)) return false;
+  if (after == before || after > std::max(kCheapDraws, count / kRowsForEachDraw)) return false;
+  std::vector<int32_t> tokens;
   for (int64_t i = before; i < after; ++i) {
     // However many there are, multiples of the golden ratio lie evenly.
     const double place = std::fmod((i + 1) * std::numbers::phi, 1.0);
     const int64_t index = std::ranges::upper_bound(cumulative_, place) - cumulative_.begin();
     drawn_.push_back(takes_every_row() ? i : std::min(index, count - 1));
+    tokens.push_back(tokens_[drawn_.back()]);
   }
-  exact_.resize(after * round_up(out_.width, kRowAlign));
-  in_pieces(team_, after - before, kRowsPerJob,
-            [&](Range rows) { attend_exactly({before + rows.begin, before + rows.end}); });
+  exact_.resize(after * out_.width);
+  const Matrix rows{reinterpret_cast<char*>(exact_.data()), Dtype::kFloat32, 4 * out_.width, 4};
+  attend_tokens(problem_, sequence_, query_head_, tokens, rows.from(before), team_);
   misses_ = compare();
   return true;
-}
-
-void ErrorEstimate::attend_exactly(Range draws) {
-  static_assert(kRowsPerJob <= kMostDirectRows);
-  const Kernel& kernel = *problem_.kernel;
-  const int count = draws.size(), stride = round_up(out_.width, kRowAlign);
-  const auto token = [&](int r) { return tokens_[drawn_[draws.begin + r]]; };
-  alignas(64) float queries[kRowsPerJob][kMaxWidth];
-  DirectRow rows[kRowsPerJob];
-  for (int r = 0; r < count; ++r) {
-    kernel.sample_row(rows_of(problem_, problem_.query, sequence_, query_head_), token(r),
-                      queries[r]);
-    for (int c = 0; c < problem_.width(); ++c) queries[r][c] *= problem_.scale;
-    rows[r] = {.query = queries[r], .sums = &exact_[(draws.begin + r) * stride], .level = -FLT_MAX};
-  }
-
-  const int64_t key_head = query_head_ / problem_.group();
-  const Rows keys = rows_of(problem_, problem_.key, sequence_, key_head);
-  const Rows values = rows_of(problem_, problem_.value, sequence_, key_head);
-  const Visibility visibility(problem_, sequence_, query_head_);
-  float* const work = team_.scratch().work.data();
-  for (int64_t tile = 0; tile < ceil_div(sequence_.keys, kTile); ++tile) {
-    DirectRow seeing[kRowsPerJob];
-    int which[kRowsPerJob], seers = 0;
-    KeyBits present = 0;
-    for (int r = 0; r < count; ++r) {
-      visibility.read_one(token(r), tile, rows[r]);
-      present |= rows[r].visible;
-      if (rows[r].visible) seeing[seers] = rows[r], which[seers++] = r;
-    }
-    if (!present) continue;
-    const FloatMode mode(Subnormals::kFlush);
-    kernel.attend_direct({{&keys, tile * kTile, present, {}, false},
-                          {&values, tile * kTile, present, {}, false},
-                          {},
-                          {},
-                          {},
-                          problem_.softcap},
-                         seeing, seers, work);
-    for (int i = 0; i < seers; ++i) rows[which[i]] = seeing[i];
-  }
-  for (const DirectRow& row : std::span(rows, count)) {
-    for (int c = 0; c < stride && row.mass != 0; ++c) row.sums[c] /= row.mass;
-  }
 }
 
 Misses ErrorEstimate::compare() const {
@@ -142,7 +111,7 @@ Misses ErrorEstimate::compare() const {
   for (size_t i = 0; i < drawn_.size(); ++i) {
     alignas(64) float got[kMaxWidth];
     problem_.kernel->sample_row(out_, tokens_[drawn_[i]], got);
-    const float* const want = &exact_[i * round_up(out_.width, kRowAlign)];
+    const float* const want = &exact_[i * out_.width];
     double error = 0;
     for (int c = 0; c < out_.width; ++c) error += std::pow(double{got[c]} - want[c], 2);
     misses.add_row(error / chances_[drawn_[i]], squared_output_);

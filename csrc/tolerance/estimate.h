@@ -28,11 +28,11 @@ class ErrorEstimate {
   double relative() const;
   // What the relative error is unlikely to exceed.
   double upper() const;
+  bool is_within(double error) const { return upper() <= error; }
 
  private:
   std::vector<double> survey();
   bool takes_every_row() const;
-  void attend_exactly(Range draws);
   Misses compare() const;
 
   const Problem& problem_;
@@ -45,7 +45,7 @@ class ErrorEstimate {
   double squared_output_ = 0;
   std::vector<double> chances_, cumulative_;
   std::vector<int64_t> drawn_;  // Indices of the tokens.
-  std::vector<float> exact_;    // A padded row for each.
+  std::vector<float> exact_;    // A row for each.
   Misses misses_;
 };
 

@@ -122,11 +122,11 @@ class RowForecast {
 bool may_repay(const Prefixes& prefixes) {
   // Of the mean number of keys that a query sees. Under causality the groups are looser, since
   // keys are sorted only within chunks.
-  constexpr double kFewestKeys = 1024, kFewestCausalKeys = 2560;
+  constexpr int64_t kFewestCausalKeys = 2560;
   const std::vector<int32_t>& limits = prefixes.limits;
   const bool is_causal = std::ranges::min(limits) + kTile < std::ranges::max(limits);
   return std::accumulate(limits.begin(), limits.end(), 0.0) >=
-         limits.size() * (is_causal ? kFewestCausalKeys : kFewestKeys);
+         limits.size() * (is_causal ? kFewestCausalKeys : kFewestTokensToPool);
 }
 
 bool may_repay(const Arranged& head, const Sample& probe) {

@@ -11,6 +11,9 @@ constexpr int kThresholds = 32;
 // Of computing a group: what screening it costs, and what rating and pooling every group adds.
 constexpr double kScreeningCost = 0.4, kPoolingCost = 0.1;
 
+// With fewer queries or keys, sorting and forecasting cost more than pooling saves.
+constexpr int64_t kFewestTokensToPool = 1024;
+
 inline float threshold_at(int index) { return -3 - 0.5f * index; }
 
 // Whether pooling could repay its work at this size.

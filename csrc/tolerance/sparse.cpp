@@ -17,8 +17,6 @@ constexpr double kMostRounding = 0.9;  // Above this, the next recipe takes over
 constexpr double kAim = 0.94;
 constexpr double kMostForAKey = 2;  // Of its row's weight, if it is to be pooled.
 
-constexpr int kStripsPerJob = 8;
-
 // One key head, with the query heads that share it.
 class SparseRun {
  public:
@@ -107,7 +105,7 @@ class SparseRun {
   // Returns the share of the visible scores that it has computed.
   double attend_all(const QueryHead& head, int threshold) const {
     const int strip = arranged_.source().kernel->strip;
-    const int64_t queries = arranged_.query_count(), per_job = kStripsPerJob * strip;
+    const int64_t queries = arranged_.query_count(), per_job = kUsualStripsPerJob * strip;
     const int64_t jobs = ceil_div(queries, per_job);
     std::atomic<int64_t> computed = 0;
     team_.run(jobs, [&](int64_t job, int) {

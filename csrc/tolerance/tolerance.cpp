@@ -9,8 +9,6 @@
 namespace attn8 {
 namespace {
 
-// With fewer queries or keys, sorting and forecasting cost more than pooling saves.
-constexpr int64_t kFewestTokens = 1024;
 constexpr int64_t kMostKeptBytes = 64 << 20;
 
 // Kept between calls, since fresh pages cost as much as filling them.
@@ -49,7 +47,7 @@ std::vector<std::optional<Prefixes>> prefixes_to_pool(const Problem& problem, Th
                                                                      : 1);
   for (size_t i = 0; i < found.size() && problem.softcap == 0; ++i) {
     const Sequence& sequence = problem.sequences[i];
-    if (std::min(sequence.queries, sequence.keys) < kFewestTokens) continue;
+    if (std::min(sequence.queries, sequence.keys) < kFewestTokensToPool) continue;
     found[i] = find_prefixes(problem, sequence, team);
     if (found[i] && !may_repay(*found[i])) found[i].reset();
   }
