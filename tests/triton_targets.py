@@ -146,7 +146,8 @@ def lean_loops(problem, target):
     scores = (64 if plan.loop.lists_lean_tiles else plan.loop.rows) * TILE.value // kernel.threads
     loops = [x for x in kernel.inner_loops if sum(each.name == "MUFU.EX2" for each in x) >= scores]
     assert loops
-    return loops, scores
+    # In the portable kernel a careful loop follows, which has as many once it is unrolled.
+    return loops if plan.loop.lists_lean_tiles else loops[:1], scores
 
 
 def instructions_per_score(problem, target):

@@ -118,6 +118,10 @@ def test_hoppers_lean_loops_spill_nothing_and_other_spills_do_not_grow(mask):
     assert lean.spilled_bytes <= 160  # Addresses, saved once for each slot of queries.
 
 
+def test_blackwells_lean_loop_spills_nothing():
+    assert targets.spills_in_lean_loops(problem_with(), Target("sm_120")) == 0
+
+
 @pytest.mark.parametrize("architecture", CHIPS)
 def test_linear_layers_multiply_integers_and_spill_nothing(architecture):
     x, weight = (torch.empty(rows, 3072, dtype=torch.bfloat16) for rows in (512, 1024))
