@@ -5,7 +5,7 @@ NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 BUILD := CMakeLists.txt $(wildcard csrc/*.cmake csrc/isa/*.cmake csrc/isa/*.in)
 
 .PHONY: demo test test-pretrained lint format sanitize package-check isa-proof windows-proof gpu-proof gpu-check \
-	oldest-hosts lpips-check comfyui-check architectures clean
+	runners oldest-hosts lpips-check comfyui-check architectures clean
 
 demo: $(VENV)/eval.installed
 	@$(BIN)/attn8 demo $(ARGS)
@@ -53,8 +53,20 @@ $(OLDEST_TRITON): | $(BIN)/pip
 
 # The kernels that this CPU cannot run. Needs cmake, g++-aarch64-linux-gnu, qemu-user and llvm-mca 19.
 # For Windows it needs cmake, clang, g++-mingw-w64-x86-64-posix and wine.
+isa-proof: runner-modelled runner-aarch64
+windows-proof: runner-windows
 isa-proof windows-proof: $(VENV)/dev.installed
 	scripts/$@.sh $(abspath $(BIN))
+
+CLANG ?= $(shell command -v clang++-19 || echo clang++)
+modelled := -DMODELLED=ON
+aarch64 := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+windows = -DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64 -DCMAKE_CXX_COMPILER=$(CLANG) \
+	-DCMAKE_CXX_COMPILER_TARGET=x86_64-w64-mingw32
+runners: runner-modelled runner-aarch64 runner-windows
+runner-%:
+	cmake -S tests/native -B build/$* -DCMAKE_BUILD_TYPE=Release -DCMAKE_RULE_MESSAGES=OFF $($*) >/dev/null
+	MAKEFLAGS= cmake --build build/$* --parallel $$(nproc)
 
 # Uses the torch, Triton and pytest of $(PYTHON), since it must not need a network.
 OUT ?= gpu-check

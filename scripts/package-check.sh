@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Installs a wheel and a git URL outside the checkout, with and without a compiler, and runs the
-# demo from each. Clang builds the wheel, with the C++ library that macOS has, and its kernels
-# also take the conformance tests.
+# Installs a wheel and a git URL outside the checkout, and runs the demo from each: both without a
+# compiler, and a wheel that clang has built from the git URL, with the C++ library that macOS has.
+# Its kernels also take the conformance tests.
 # Usage: package-check.sh VENV_BIN [WHEEL]    With a wheel, only that one is tried.
 set -euo pipefail
 bin=$1
@@ -39,16 +39,17 @@ tar -xf "$work"/*.tar.gz -C "$work/repository" --strip-components 1
 git -C "$work/repository" init --quiet
 git -C "$work/repository" add --all
 git -C "$work/repository" -c user.name=check -c user.email= commit --quiet --message sdist
-wheel() { quietly "$bin/pip" wheel --no-cache-dir --no-deps --wheel-dir "$work/$1" "$work"/*.tar.gz; }
+wheel() { quietly "$bin/pip" wheel --no-cache-dir --no-deps --wheel-dir "$work/$1" "$2"; }
 
-CXX=no-such-compiler wheel plain
+CXX=no-such-compiler wheel plain "$work"/*.tar.gz
 try wheel-without-a-compiler "$missing" "$work"/plain/*-py3-none-any.whl
 CXX=no-such-compiler try git-without-a-compiler "$missing" "git+file://$work/repository"
 
 export ATTN8_REQUIRE_KERNELS=1
-# The development install has built every set with this compiler.
-ATTN8_ONLY=avx2 try git "$built" "git+file://$work/repository"
-CXX=${CLANG:-$(command -v clang++-19 || echo clang++)} CXXFLAGS=-stdlib=libc++ wheel clang
+# Only the sets that can run here. For Windows, clang builds them all.
+ATTN8_ONLY=$("$bin/python" -c 'from attn8.backends.cpu import machine; print(*machine.runnable(), sep=";")') \
+  CXX=${CLANG:-$(command -v clang++-19 || echo clang++)} CXXFLAGS=-stdlib=libc++ \
+  wheel clang "git+file://$work/repository"
 try wheel-by-clang "$built" "$work"/clang/*.whl
 OMP_NUM_THREADS=1 python_of wheel-by-clang -m pytest -q tests/conformance tests/weights/test_kernel.py \
   -k 'not reference and not torch- and not scalar and not past_32_bits and not very_long and not composable'

@@ -1,14 +1,8 @@
 #!/usr/bin/env bash
-# Cross-builds the core for Windows, with clang and MinGW's libraries, and runs its kernels under wine.
+# Runs the kernels under wine, once make has built them with clang and MinGW's libraries.
 # Usage: windows-proof.sh VENV_BIN
 set -euo pipefail
 bin=$1
-
-cmake -S tests/native -B build/windows -DCMAKE_BUILD_TYPE=Release \
-  -DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64 \
-  -DCMAKE_CXX_COMPILER="${CLANG:-$(command -v clang++-19 || echo clang++)}" \
-  -DCMAKE_CXX_COMPILER_TARGET=x86_64-w64-mingw32 >/dev/null
-cmake --build build/windows --parallel "$(nproc)" | grep -v '^\[' || [ "${PIPESTATUS[0]}" = 0 ]
 
 # One server for all calls: starting it takes seconds.
 # Its folder links to the root, so it stays out of the checkout, which building an sdist walks.

@@ -1,11 +1,5 @@
 """The ComfyUI node."""
 
 from attn8.hosts.comfyui.node import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS, Attn8Attention
-from attn8.hosts.comfyui.override import attention_override
 
-__all__ = [
-    "NODE_CLASS_MAPPINGS",
-    "NODE_DISPLAY_NAME_MAPPINGS",
-    "Attn8Attention",
-    "attention_override",
-]
+__all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "Attn8Attention"]

@@ -7,12 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attn8.dispatch.caller import Caller, Notices
 from attn8.intercept.gate import leaves_to_host
 from attn8.intercept.handler import Handler
-from attn8.spec.checks import check_choice
-from attn8.spec.method import Method
-from attn8.spec.recipe import PRECISIONS
 
 Function = Callable[..., Any]
 
@@ -31,7 +27,6 @@ _POSITIONAL = (
 )
 _BOOKKEEPING = ("transformer_options", "_inside_attn_wrapper")
 _UNDERSTOOD = {*_POSITIONAL, *_BOOKKEEPING, "scale", "enable_gqa", "low_precision_attention"}
-_WITHOUT_A_NODE = Caller(None, Notices("this ComfyUI model"))
 
 
 class _Call(NamedTuple):
@@ -120,8 +115,3 @@ class Override:
 
 def _laid_out(out: torch.Tensor, keeps_heads: bool) -> torch.Tensor:
     return out if keeps_heads else out.transpose(1, 2).flatten(2)
-
-
-def attention_override(precision: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    check_choice("precision", precision, PRECISIONS)
-    return Override(Handler(Method(precision), _WITHOUT_A_NODE))(original, *args, **kwargs)
