@@ -118,8 +118,9 @@ def test_hoppers_lean_loops_spill_nothing_and_other_spills_do_not_grow(mask):
     assert lean.spilled_bytes <= 160  # Addresses, saved once for each slot of queries.
 
 
-def test_blackwells_lean_loop_spills_nothing():
-    assert targets.spills_in_lean_loops(problem_with(), Target("sm_120")) == 0
+@pytest.mark.parametrize("architecture", ["sm_89", "sm_120"])
+def test_the_portable_lean_loop_spills_nothing(architecture):
+    assert targets.spills_in_lean_loops(problem_with(is_causal=True), Target(architecture)) == 0
 
 
 @pytest.mark.parametrize("architecture", CHIPS)

@@ -101,9 +101,18 @@ def _round_weights(
 
 
 @triton.jit
+def _after(mass: tl.tensor, start: tl.tensor) -> tl.tensor:
+    """Adds the mass's sign bit, which is zero, so that a product must wait for the mass.
+
+    Otherwise NVIDIA's assembler sums the weights last, and holds them all until then.
+    """
+    return start + (mass.to(tl.int32, bitcast=True) >> 31)[:, None]
+
+
+@triton.jit
 def _add_values(
-    sums: tl.tuple, rescale: tl.tensor, weights: tl.tensor, parts: Parts, maps: TileMaps,
-    own: Queries, tile: tl.tensor, R: tl.constexpr, L: tl.constexpr,
+    sums: tl.tuple, rescale: tl.tensor, weights: tl.tensor, mass: tl.tensor, parts: Parts,
+    maps: TileMaps, own: Queries, tile: tl.tensor, R: tl.constexpr, L: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Never within the matrix unit: Hopper's FP8 accumulator is narrow.
 
@@ -122,6 +131,8 @@ def _add_values(
         if R.value_format == "int8":
             start = load_columns(notes.value_sums + channel, L.strip, L).to(tl.int32, bitcast=True)
             start = tl.broadcast_to(start, [L.rows, L.strip])
+            if strip == 1 and R.operand_order and L.biased_products:
+                start = _after(mass, start)
             products = tl.dot(codes, values, start, out_dtype=tl.int32).to(tl.float32, bitcast=True)
         else:
             products = tl.dot(codes, values)
@@ -153,7 +164,7 @@ def _add_run(
         weights = tl.exp2(tl.fma(products, steps[:, None], shift[:, None]))
 
         mass = mass * rescale + tl.sum(weights, 1) * tl.exp2(-log_size)
-        sums = _add_values(sums, rescale, weights, parts, maps, own, tile, R, L)
+        sums = _add_values(sums, rescale, weights, mass, parts, maps, own, tile, R, L)
         surplus = tl.fma(surplus, rescale, BIAS)
     if R.value_format == "int8":  # A run is short enough that this costs the sums no accuracy.
         sums = [strip - surplus[:, None] for strip in sums]
