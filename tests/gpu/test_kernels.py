@@ -74,6 +74,13 @@ def test_the_kernels_make_the_errors_of_their_emulation(architecture, has_gluon,
     assert head_error(out, want) < 0.15 * head_error(out, attention64(q, k, v, None, is_causal)[0])
 
 
+@pytest.mark.skipif(not INTERPRETED, reason="it needs two chips")
+def test_adas_loop_gives_hoppers_result_on_two_strips_of_values():
+    tensors = inputs(128, 256, 128, heads=1)
+    ada, hopper = (run(tensors, x, None, False, precision="int8") for x in ("sm_89", "sm_90"))
+    assert head_error(ada, hopper.double()) < 1e-3
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"is_causal": True}, {"window": (70, 3), "softcap": 9.0}], ids=str
 )
