@@ -68,6 +68,10 @@ std::vector<double> ErrorEstimate::survey() {
     alignas(64) float gains[kMaxWidth], norms[kTile], distances[kTile];
     double total = 0;
     for (int64_t first = piece.begin; first < piece.end; first += kTile) {
+      // The kernel fetches ahead only within a tile.
+      for (int64_t i = first + kTile; i < std::min(count, first + kTile + kGroup); ++i) {
+        for (int c = 0; c < out_.width; c += 16) __builtin_prefetch(out_.stored.at(tokens_[i], c));
+      }
       const float largest = read([&](int i) { return std::min(first + i, count - 1); }, rows);
       // The squares may be out of a float's range.
       const float unit = std::max({FLT_MIN, usual, largest});
