@@ -181,13 +181,33 @@ class PictureAttention(Attention):
         return super().forward(*(x.flatten(1, 2) for x in pictures))
 
 
+class PointAttention(Attention):
+    def forward(self, x):
+        points = x.flatten(0, 1) @ torch.randn(x.shape[-1], 64) / x.shape[-1] ** 0.5
+        return super().forward(points, points, points)
+
+
+def test_a_module_is_watched_if_its_keys_may_be_in_another_object():
+    class Remembering(Attention):
+        def forward(self, x, memory):
+            return super().forward(x, memory["keys"], memory["keys"])
+
+    model = attn8.apply(Remembering(), strict=True)
+    model(torch.randn(1, 200, 64), {"keys": torch.randn(1, 8192, 64)})
+    assert attn8.stats(model).low_precision == 1
+
+
 @pytest.mark.parametrize(
     ("kind", "shapes", "gains"),
     [
         (Attention, [(1, 4, 20, 64)] * 3, False),
         (Attention, [(1, 4, LONG, 64)] * 3, True),
         (ProjectedAttention, [(1, SHORT, 256)], False),
+        (ProjectedAttention, [(1, 130, 256)], False),
         (ProjectedAttention, [(1, LONG, 256)], True),
+        (PointAttention, [(1, 2048, 3)], True),
+        (PointAttention, [(1, 2048, 1)], True),
+        (PointAttention, [(32, 64, 64)], True),
         (ChannelsFirstAttention, [(1, 192, 2048)], True),
         (PictureAttention, [(1, 32, 64, 64)] * 3, True),
     ],

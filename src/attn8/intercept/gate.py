@@ -3,7 +3,8 @@
 Short calls ask with cold caches, where each Python function costs microseconds.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from torch import Tensor
@@ -24,6 +25,8 @@ _UNPAID_KEYS = 96
 # Leaving torch's fused attention takes half as long as following, but copies each token more often.
 _UNPAID_KEYS_UNFUSED = 128
 _FEWEST_WATCHED_NUMBERS = 1 << 15
+_NARROWEST_HEAD = 16
+_UNDERSTOOD = (Tensor, type(None), int, float, str)
 
 
 def leaves_to_host(handler: Handler, query: Any, key: Any, value: Any) -> bool:
@@ -66,14 +69,23 @@ def _why_not(method: Method, query: Sequence[int], paid_keys: int, handicap: int
     return why_short(query, max(paid_keys, 0), method.precision, method.backend, handicap)
 
 
-def why_not_watch(method: Method, inputs: Iterable[Any]) -> str | None:
+def why_not_watch(method: Method, inputs: Sequence[Any]) -> str | None:
     """Of a module that may write attention out, whose inputs hold only a few tokens."""
     tensors = [x for x in inputs if isinstance(x, Tensor)]
     if not tensors or not tensors[0].is_floating_point() or any(x.is_nested for x in tensors):
         return None
-    if not all(type(size := x.numel()) is int and size < _FEWEST_WATCHED_NUMBERS for x in tensors):
+    if type(sum(sizes := [x.numel() for x in tensors])) is not int:
         return None
-    tokens = tensors[0].shape[:-1].numel()
-    if tokens > _UNPAID_KEYS:
+    shape, numbers = tensors[0].shape, max(sizes)
+    if numbers < _FEWEST_WATCHED_NUMBERS and (tokens := shape[:-1].numel()) <= _UNPAID_KEYS:
+        return why_not_follow(method, (tokens, 1), tokens, True)
+    if not all(isinstance(x, _UNDERSTOOD) for x in inputs):  # A cache may hold more tokens.
         return None
-    return why_not_follow(method, (tokens, 1), tokens, True)
+    head_size = min([_NARROWEST_HEAD, *shape[-2:]]) or 1
+    return why_not_follow(method, (numbers // head_size, 1), max(map(_most_tokens, tensors)), True)
+
+
+def _most_tokens(x: Tensor) -> int:
+    """Whichever axis holds the channels."""
+    axes = sorted(size for size in x.shape if size > 1)
+    return prod(axes[1:] or axes)
