@@ -10,9 +10,10 @@ struct Avx2Int8 : BytePairs {
   static Sums dot(Sums sums, Ints unsigned_codes, Ints signed_codes) {
     return sums + Sums(_mm256_maddubs_epi16(__m256i(unsigned_codes), __m256i(signed_codes)));
   }
-  static Floats total(Sums sums) {
-    return to_floats(Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))));
+  static Ints widened(Sums sums) {
+    return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
   }
+  static Floats total(Sums sums) { return to_floats(widened(sums)); }
 };
 
 struct Avx2Int16 : Int16 {

@@ -83,6 +83,12 @@ template <class C, class Product>
   product([](int) {});
 }
 
+// Gives its sums as integers, so that several runs need only one conversion.
+template <class C>
+struct IntegerTotals : C {
+  static Ints total(typename C::Sums sums) { return C::widened(sums); }
+};
+
 template <class C>
 void multiply_scores(const CodedTokens& queries, const CodedTokens& keys, int width,
                      const float* key_terms, const float* log2_size, Scores& scores) {
@@ -94,32 +100,44 @@ void multiply_scores(const CodedTokens& queries, const CodedTokens& keys, int wi
   const float* const key_steps = keys.steps;
   const int words = ceil_div(width, C::kTermsPerWord);
   constexpr int kRunWords = C::kRunTerms / C::kTermsPerWord;
-  Floats top[kStripVectors];
+  Floats top[] = {splat(-kInfinity), splat(-kInfinity)};
 
-  const auto add_run = [&](int first, auto fetch, auto earlier) __attribute__((always_inline)) {
+  const auto run = [&]<class Run>(int first, auto fetch,
+                                  auto finish) __attribute__((always_inline)) {
     const int32_t* const starts = keys.starts + first / kRunWords * kTile;
-    top[0] = top[1] = splat(-kInfinity);
-    multiply<C>(
-        queries.words + first * kStrip, keys.words + first * kTile, kTile, scores.keys,
-        std::min(kRunWords, words - first),
-        [&](int key) {
-          fetch(key);
-          return C::kQueryOffset ? splat(starts[key]) : Ints{};
-        },
-        [&](int key, int v, Floats product) {
-          float* const score = scores.values + key * kStrip + v * kLanes;
-          const Floats sum = product * key_steps[key] * query_steps[v] + earlier(key, score);
-          store(score, sum);
-          top[v] = max(top[v], sum);
-        });
+    const auto start = [&](int key) {
+      fetch(key);
+      return C::kQueryOffset ? splat(starts[key]) : Ints{};
+    };
+    multiply<Run>(queries.words + first * kStrip, keys.words + first * kTile, kTile, scores.keys,
+                  std::min(kRunWords, words - first), start, finish);
   };
-  while_fetching<C>(scores.prefetches, [&](auto fetch) __attribute__((always_inline)) {
-    add_run(0, fetch, [&](int key, const float*) { return splat(bias[key]); });
-  });
-  if constexpr (C::kRunTerms < kMaxWidth) {
-    for (int first = kRunWords; first < words; first += kRunWords) {
-      add_run(first, [](int) {}, [](int, const float* score) { return load(score); });
+  const auto at = [&](int key, int v) { return scores.values + key * kStrip + v * kLanes; };
+  const auto scale = [&](int key, int v, Floats product) {
+    const Floats score = product * key_steps[key] * query_steps[v] + bias[key];
+    store(at(key, v), score);
+    top[v] = max(top[v], score);
+  };
+  if (C::kRunTerms >= kMaxWidth || words <= kRunWords) {
+    while_fetching<C>(scores.prefetches, [&](auto fetch) __attribute__((always_inline)) {
+      run.template operator()<C>(0, fetch, scale);
+    });
+  } else if constexpr (C::kRunTerms < kMaxWidth) {
+    using Run = IntegerTotals<C>;
+    const auto no_fetch = [](int) {};
+    const auto keep = [&](int key, int v, Ints sums) { store(at(key, v), as_floats(sums)); };
+    const auto so_far = [&](int key, int v, Ints sums) { return as_ints(load(at(key, v))) + sums; };
+    while_fetching<C>(scores.prefetches, [&](auto fetch) __attribute__((always_inline)) {
+      run.template operator()<Run>(0, fetch, keep);
+    });
+    int first = kRunWords;
+    for (; first + kRunWords < words; first += kRunWords) {
+      run.template operator()<Run>(
+          first, no_fetch, [&](int key, int v, Ints sums) { keep(key, v, so_far(key, v, sums)); });
     }
+    run.template operator()<Run>(first, no_fetch, [&](int key, int v, Ints sums) {
+      scale(key, v, to_floats(so_far(key, v, sums)));
+    });
   }
   for (int v = 0; v < kStripVectors; ++v) {
     store(scores.top + v * kLanes, top[v]);
