@@ -179,6 +179,25 @@ template <class C>
   }
 }
 
+// Like a transposition and rotate_columns of the rows get(i, channel), in one pass less.
+template <class Get>
+[[gnu::always_inline]] inline void rotate_rows(Floats* columns, Get get) {
+  constexpr int kRadix = 8, kAtOnce = std::max(kRadix, kLanes);
+  for (int first = 0; first < kSlice; first += kAtOnce) {
+    Floats x[kAtOnce];
+#pragma GCC unroll 2
+    for (int c = 0; c < kAtOnce; c += kLanes) {
+      transpose([&](int i) { return get(i, first + c); },
+                [&](int i, Floats column) { x[c + i] = column; });
+    }
+#pragma GCC unroll 2
+    for (int c = 0; c < kAtOnce; c += kRadix) butterflies<kRadix>(x + c);
+#pragma GCC unroll 16
+    for (int c = 0; c < kAtOnce; ++c) columns[first + c] = x[c];
+  }
+  hadamard_pass<kSlice / kRadix, true>(columns, kSlice, kRadix);
+}
+
 template <class C>
 void pack_linear_tokens(const CodedMatrix& weights, const TokenTile& tile) {
   alignas(64) float work[kLanes * kSlice];
@@ -188,25 +207,33 @@ void pack_linear_tokens(const CodedMatrix& weights, const TokenTile& tile) {
   const auto next = [count](int& slice, int& token) {
     if (++token == count) token = 0, ++slice;
   };
+  const bool is_plain = tile.in.dtype == Dtype::kFloat32 && tile.in.column_stride == 4;
   int slice = 0, token = 0;
   for (int64_t item = 0; item < items; item += kLanes) {
     const int present = std::min<int64_t>(kLanes, items - item);
     int first_slice = slice, first_token = token;
-    TokenRows rows, gains;
-    for (int i = 0; i < kLanes; ++i) {
-      rows.rows[i] = gains.rows[i] = reinterpret_cast<const char*>(kZeroRow);
-      if (i >= present) continue;
-      rows.rows[i] = slice_of(tile.in, token, slice, weights.inputs, work + i * kSlice);
-      gains.rows[i] = reinterpret_cast<const char*>(weights.gains + slice * kSlice);
-      if (slice + 1 < weights.slices)
-        prefetch_row(tile.in.from(0, (slice + 1) * kSlice), token, kSlice);
-      next(slice, token);
+    if (is_plain && token + kLanes <= count && (slice + 1) * kSlice <= weights.inputs) {
+      const Matrix in{tile.in.at(token, slice * kSlice), Dtype::kFloat32, tile.in.row_stride, 4};
+      const float* const gains = weights.gains + slice * kSlice;
+      const int ahead = (slice + 2) * kSlice <= weights.inputs ? kSlice : 0;
+      rotate_rows(columns, [&](int i, int c) {
+        prefetch_row(in.from(0, ahead + c), i, 1);
+        return load_as<Floats>(in.at(i) + 4 * c) * load(gains + c);
+      });
+      if ((token += kLanes) == count) token = 0, ++slice;
+    } else {
+      TokenRows rows, gains;
+      for (int i = 0; i < kLanes; ++i) {
+        rows.rows[i] = gains.rows[i] = reinterpret_cast<const char*>(kZeroRow);
+        if (i >= present) continue;
+        rows.rows[i] = slice_of(tile.in, token, slice, weights.inputs, work + i * kSlice);
+        gains.rows[i] = reinterpret_cast<const char*>(weights.gains + slice * kSlice);
+        if (slice + 1 < weights.slices)
+          prefetch_row(tile.in.from(0, (slice + 1) * kSlice), token, kSlice);
+        next(slice, token);
+      }
+      rotate_rows(columns, [&](int i, int c) { return rows.at(i, c) * gains.at(i, c); });
     }
-    for (int c = 0; c < kSlice; c += kLanes) {
-      transpose([&](int i) { return rows.at(i, c) * gains.at(i, c); },
-                [&](int i, Floats x) { columns[c + i] = x; });
-    }
-    rotate_columns(columns, kSlice);
     if (tile.planes == 1) {
       code_items<C>(columns, tile.items, item, false);
       continue;
