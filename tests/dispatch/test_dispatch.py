@@ -209,6 +209,26 @@ def test_opcheck(options):
     }
 
 
+class Doubled(torch.nn.Module):
+    def forward(self, x):
+        return 2 * attn8.attention(x, x, x, backend="cpu")
+
+
+def test_aot_inductor_gets_the_type_that_it_was_compiled_for(tmp_path):
+    x = torch.randn(1, 2, 70, 32)
+    program = torch.export.export(Doubled(), (x,))
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "a.pt2"))
+    assert torch.equal(torch._inductor.aoti_load_package(path)(x), Doubled()(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_a_program_that_names_its_output_type_as_a_dtype_still_runs(dtype):
+    x = torch.randn(1, 2, 70, 32).to(dtype)
+    settings = None, None, None, [1, 1, 1], [0, 0, 0], None, None, dtype, "exact", None
+    out, _ = torch.ops.attn8.attention.default(x, x, x, *settings)
+    torch.testing.assert_close(out, attn8.attention(x, x, x, precision="exact"))
+
+
 def test_import_loads_no_optional_library():
     script = "import sys, attn8; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())

@@ -7,6 +7,7 @@ import torch
 from attn8.backends.protocol import Tensors
 from attn8.dispatch.caller import Caller
 from attn8.dispatch.execute import execute
+from attn8.spec.dtypes import DTYPE_NUMBERS, NUMBERED_DTYPES
 from attn8.spec.problem import OPTIONS, Operand, Problem
 from attn8.torch_private import is_traced
 
@@ -19,7 +20,7 @@ _SCHEMA = (
     "(Tensor query, Tensor key, Tensor value, "
     "Tensor? query_descale, Tensor? key_descale, Tensor? value_descale, "
     "SymInt[] blocks, SymInt[] zero_points, str? backend, Tensor? module, "
-    "ScalarType out_dtype, str precision, float? scale, "
+    "int out_dtype, str precision, float? scale, "
     + ", ".join(f"{each.schema} {each.name}={each.default}" for each in _OPTIONS)
     + ") -> (Tensor, Tensor)"
 )
@@ -52,14 +53,15 @@ def run(problem: Problem, backend: str | None, caller: Caller | None) -> Tensors
         query.descale, key.descale, value.descale,
         [query.block, key.block, value.block],
         [query.zero_point, key.zero_point, value.zero_point],
-        backend, tag, problem.out_dtype, problem.precision, problem.given_scale,
+        backend, tag, DTYPE_NUMBERS[problem.out_dtype], problem.precision, problem.given_scale,
         *[getattr(problem, each.name) for each in _OPTIONS],
     )  # fmt: skip
 
 
 def _unpack(arguments: tuple[Any, ...]) -> tuple[Problem, str | None, torch.Tensor | None]:
-    blocks, zero_points, backend, tag, out_dtype, precision, scale, *settings = arguments[6:]
+    blocks, zero_points, backend, tag, dtype_number, precision, scale, *settings = arguments[6:]
     query, key, value = map(Operand, arguments[:3], arguments[3:6], blocks, zero_points)
+    out_dtype = NUMBERED_DTYPES[dtype_number]
     # torch leaves out the last arguments if they are at their defaults.
     options = {each.name: setting for each, setting in zip(_OPTIONS, settings, strict=False)}
     return Problem(query, key, value, out_dtype, precision, scale, **options), backend, tag

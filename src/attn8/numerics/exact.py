@@ -32,7 +32,7 @@ def exact(problem: Problem, *, may_read_values: bool = False) -> Result:
             return exact(problem, may_read_values=may_read_values)
 
     dtype = _working_dtype(problem)
-    if problem.fits_sdpa:
+    if problem.fits_sdpa and problem.query.data.shape[1]:  # torch 2.10 crashes on no heads.
         query, key, value = float_inputs(problem, dtype)
         out = _through_sdpa(problem, *for_flash(query, key, value))
         if out.shape[3] != value.shape[3]:

@@ -5,11 +5,12 @@ declarations, and whatever computes attention refuses an option until it lists i
 """
 
 from collections.abc import Iterable
-from dataclasses import field, fields
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 
-class Option(NamedTuple):
+@dataclass(frozen=True)  # torch 2.10 cannot compile a property of a NamedTuple.
+class Option:
     name: str
     default: Any
     schema: str | None  # Its type in the operator; None if a call that uses it stays outside.

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from attn8.spec.dtypes import DTYPE_NUMBERS, NUMBERED_DTYPES
 from attn8.stored import BUILDERS, reduced
 from attn8.torch_private import (
     no_function_handling,
@@ -27,7 +28,7 @@ _NOT_FINITE = "a weight in 8 bits holds only finite numbers; call attn8.remove f
 _data: Any = Tensor.data
 
 _library = torch.library.Library("attn8", "FRAGMENT")
-_library.define("decode(Tensor codes, int[] form, ScalarType dtype, Tensor? rows) -> Tensor")
+_library.define("decode(Tensor codes, int[] form, int dtype, Tensor? rows) -> Tensor")
 
 
 class CodedWeight(Tensor):
@@ -80,8 +81,8 @@ class CodedWeight(Tensor):
         return None if rest else self.codes.view(form.experts, -1)[index]
 
     def decoded(self, rows: Tensor | None = None) -> Tensor:
-        form = [int(x) for x in self.form]
-        dense: Tensor = torch.ops.attn8.decode.default(self.codes, form, self.dtype, rows)
+        form, dtype = [int(x) for x in self.form], DTYPE_NUMBERS[self.dtype]
+        dense: Tensor = torch.ops.attn8.decode.default(self.codes, form, dtype, rows)
         return dense if rows is not None or self.is_whole else dense.as_strided(*_view_of(self))
 
     @classmethod
@@ -265,15 +266,15 @@ def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return tree_map(lambda x: owners.get(id(x), x), out)
 
 
-def _decode(codes: Tensor, form: list[Any], dtype: torch.dtype, rows: Tensor | None) -> Tensor:
+def _decode(codes: Tensor, form: list[Any], dtype: int, rows: Tensor | None) -> Tensor:
     if rows is None:
-        return coding.decode_whole(codes, Form(*form), dtype)
-    return coding.decode(codes, Form(*form), dtype, rows)
+        return coding.decode_whole(codes, Form(*form), NUMBERED_DTYPES[dtype])
+    return coding.decode(codes, Form(*form), NUMBERED_DTYPES[dtype], rows)
 
 
-def _fake_decode(codes: Tensor, form: list[Any], dtype: torch.dtype, rows: Tensor | None) -> Tensor:
+def _fake_decode(codes: Tensor, form: list[Any], dtype: int, rows: Tensor | None) -> Tensor:
     shape = Form(*form).shape if rows is None else (rows.shape[0], Form(*form).inputs)
-    return codes.new_empty(shape, dtype=dtype)
+    return codes.new_empty(shape, dtype=NUMBERED_DTYPES[dtype])
 
 
 BUILDERS["weight"] = _rebuild

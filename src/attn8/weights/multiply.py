@@ -13,6 +13,7 @@ from attn8.backends.cpu.backend import capsule
 from attn8.dispatch.caller import Caller
 from attn8.dispatch.decide import GRADIENTS, UNREMARKABLE, tracing_reason
 from attn8.dispatch.record import Call, note, recorders
+from attn8.spec.dtypes import DTYPE_NUMBERS, NUMBERED_DTYPES
 from attn8.spec.method import Method
 from attn8.spec.recipe import LINEAR_NOISE_LIMITS
 from attn8.torch_private import (
@@ -39,7 +40,7 @@ UNNAMED = Caller()
 
 _library = torch.library.Library("attn8", "FRAGMENT")
 _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
-_REST = "ScalarType out_dtype, str precision, str? backend, Tensor? module"
+_REST = "int out_dtype, str precision, str? backend, Tensor? module"
 _library.define(
     f"linear(Tensor x, Tensor weight, Tensor? bias, bool transposed, {_REST}, bool is_head=False) "
     "-> Tensor",
@@ -88,6 +89,8 @@ def multiply(product: Product, method: Method, caller: Caller) -> Tensor | None:
         out = multiply(product._replace(bias=None), method, caller)
         fits = out is not None and bias.ndim <= out.ndim
         return out.add_(bias) if out is not None and fits else None
+    if traced and dtype not in DTYPE_NUMBERS:
+        return None
     if type(weight) is CodedWeight:
         codes, form = weight.matrix_codes(transposed), weight.form
         if codes is None:
@@ -104,7 +107,8 @@ def multiply(product: Product, method: Method, caller: Caller) -> Tensor | None:
     # A CPU tensor among a GPU graph's inputs would keep it from being captured.
     tag = caller.tag if x.is_cpu and caller is not UNNAMED else None
     last = (True,) if is_head and type(weight) is not CodedWeight else ()
-    return operator.default(*given, dtype, method.precision, method.backend, tag, *last)  # type: ignore[no-any-return]
+    settings = DTYPE_NUMBERS[dtype], method.precision, method.backend, tag
+    return operator.default(*given, *settings, *last)  # type: ignore[no-any-return]
 
 
 def _output_dtype(x: Tensor, weight: Tensor, bias: Any, transposed: bool) -> torch.dtype | None:
@@ -209,16 +213,17 @@ def exact(
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, about: Any, *rest: Any) -> Tensor:
     """Of both operators. `about` is the form of codes, or whether floats are transposed."""
-    dtype, precision, backend, tag, *is_head = rest
+    dtype_number, precision, backend, tag, *is_head = rest
+    dtype = NUMBERED_DTYPES[dtype_number]
     form = Form(*about) if isinstance(about, list) else Form.of(weight, about, any(is_head))
     caller = _IN_GRAPHS if tag is None else Caller.of(tag)
     out = _run(_Checked(x, weight, bias, form, dtype), Method(precision, backend), caller)
     return (exact(x, weight, bias, about, dtype) if out is None else out).contiguous()
 
 
-def _fake_linear(x: Tensor, weight: Tensor, _: Any, about: Any, dtype: Any, *__: Any) -> Tensor:
+def _fake_linear(x: Tensor, weight: Tensor, _: Any, about: Any, dtype: int, *__: Any) -> Tensor:
     outputs = about[0] if isinstance(about, list) else weight.shape[about]
-    return x.new_empty((*x.shape[:-1], outputs), dtype=dtype)
+    return x.new_empty((*x.shape[:-1], outputs), dtype=NUMBERED_DTYPES[dtype])
 
 
 _IN_GRAPHS = Caller()

@@ -30,8 +30,7 @@ class Attention(NamedTuple):
     softcap: float | None
     changes: list[Change]
 
-    @property
-    def needs_gradients(self) -> bool:
+    def needs_gradients(self) -> bool:  # torch 2.10 cannot compile a property of a NamedTuple.
         tensors = [self.query, self.key, self.value, *(change.values for change in self.changes)]
         return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 

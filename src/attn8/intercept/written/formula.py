@@ -51,8 +51,7 @@ class Formula(NamedTuple):
     terms: tuple[Term, ...] = ()
     is_weights: bool = False
 
-    @property
-    def seen_shape(self) -> Shape:
+    def seen_shape(self) -> Shape:  # torch 2.10 cannot compile a property of a NamedTuple.
         return tuple(self.shape[axis] for axis in self.axes)
 
 
@@ -175,7 +174,7 @@ def _scaled(formula: Formula, by: Any, divides: bool = False) -> Formula | None:
 
 
 def _reshaped(formula: Formula, shape: Shape) -> Formula | None:
-    before, axes = formula.seen_shape, formula.axes
+    before, axes = formula.seen_shape(), formula.axes
     if shape == before:
         return formula
     if shape[-2:] != before[-2:] or axes[:-2] != tuple(range(len(axes) - 2)):

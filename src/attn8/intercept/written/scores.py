@@ -171,7 +171,7 @@ class Scores(Deferred):
             self.formula, self.steps = formula, steps
             Aliases(steps).take(self)
             return self
-        shape = shape if formula is None else formula.seen_shape
+        shape = shape if formula is None else formula.seen_shape()
         aliases = self.computation if call.name in ALIASING else None
         return self.of(self.origin, formula, steps, shape, self if reshapes else like, aliases)
 

@@ -103,7 +103,7 @@ class TracedFollower:
             return exact
         self.has_attended = True
         handler, attention, changes = self.handler, ending.attention, ending.attention.changes
-        if reason := tracing_reason() or (GRADIENTS if attention.needs_gradients else None):
+        if reason := tracing_reason() or (GRADIENTS if attention.needs_gradients() else None):
             handler.miss(reason)
             return exact
         handler.caller.note_traced_call()

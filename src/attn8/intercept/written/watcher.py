@@ -121,7 +121,7 @@ class Watcher:
         args, kwargs = mapped(snapshot, args, kwargs)
         steps = (Step.now(function, args, kwargs, like.device.type),)
         return Scores.of(
-            candidate, _formula(function, args, kwargs), steps, formula.seen_shape, like
+            candidate, _formula(function, args, kwargs), steps, formula.seen_shape(), like
         )
 
     def _expect(self, sizes: Sizes, reason: str, is_remarkable: bool) -> _Candidate:
