@@ -30,32 +30,39 @@ template <class C, int kWord>
 }
 
 // Weights come from memory, and the hardware alone does not fetch them far enough ahead.
-constexpr int kSlicesAhead = 8, kLinesPerSlice = 1 + kSliceWords;
-// With no more rows, memory sets the pace, and a burst of requests would stall the products.
-constexpr int kMostRowsThatWait = 2;
+constexpr int kBandsPerStrip = kStrip > kBand ? 2 : 1;
+constexpr int kSlicesAhead = 8 / kBandsPerStrip, kLinesPerSlice = 1 + kSliceWords;
 
-[[gnu::always_inline]] inline void prefetch_line(StripSlice weights, int64_t line) {
-  const auto fetch = [line](const int32_t* slice) {
-    const uintptr_t ahead = 4 * (kSlicesAhead * kBandSliceWords + line * kBand);
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(slice) + ahead));
+// Bytes from a slice to the one to prefetch. After a band's end comes the same band of the next
+// strip, and the strip's other band lies between them.
+inline uintptr_t prefetch_distance(int slice, int slices) {
+  const int skipped = slice + kSlicesAhead >= slices ? (kBandsPerStrip - 1) * slices : 0;
+  return sizeof(int32_t) * kBandSliceWords * (kSlicesAhead + skipped);
+}
+
+[[gnu::always_inline]] inline void prefetch_line(StripSlice weights, uintptr_t distance,
+                                                 int64_t line) {
+  const auto fetch = [=](const int32_t* slice) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(slice + line * kBand) + distance;
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
   };
   fetch(weights.left);
-  if constexpr (kStrip > kBand) fetch(weights.right);
+  if constexpr (kBandsPerStrip > 1) fetch(weights.right);
 }
 
 // The rows are a parameter pack because GCC keeps an array that a loop indexes in memory.
-template <class C, int... kRow>
-[[gnu::always_inline]] inline void add_rows(StripSlice weights, const CodedItems& items,
-                                            int64_t item, float* sums,
+// Prefetches go between the products, since a burst of them would stall the core.
+template <class C, bool kPrefetches, int... kRow>
+[[gnu::always_inline]] inline void add_rows(StripSlice weights, uintptr_t distance,
+                                            const CodedItems& items, int64_t item, float* sums,
                                             std::integer_sequence<int, kRow...>) {
   using Sums = typename C::Sums;
-  constexpr bool kWaits = sizeof...(kRow) <= kMostRowsThatWait;
   // Otherwise the compiler loads all the weights before the loop over rows, and spills them.
   asm volatile("" : "+r"(weights.left), "+r"(weights.right));
   Sums left[] = {Sums(splat(items.starts[item + kRow]))...}, right[] = {left[kRow]...};
   const int32_t* const words = items.words + item * kSliceWords;
   const auto step = [&]<int kWord>(int64_t first) __attribute__((always_inline)) {
-    if constexpr (kWaits) prefetch_line(weights, first + kWord);
+    if constexpr (kPrefetches) prefetch_line(weights, distance, first + kWord);
     const Ints left_words = weight_words<C>(weights.left, first + kWord);
     const Ints right_words = weight_words<C>(weights.right, first + kWord);
     ((left[kRow] = dot_word<C, kWord>(left[kRow], left_words, words + kRow * kSliceWords + first),
@@ -68,7 +75,7 @@ template <class C, int... kRow>
     step.template operator()<0>(first), step.template operator()<1>(first);
     step.template operator()<2>(first), step.template operator()<3>(first);
   }
-  if constexpr (kWaits) prefetch_line(weights, kSliceWords);
+  if constexpr (kPrefetches) prefetch_line(weights, distance, kSliceWords);
   const Floats left_steps = as_floats(load(weights.left));
   const Floats right_steps = as_floats(load(weights.right));
   const auto add = [](float* sum, Floats x, Floats steps) { store(sum, load(sum) + x * steps); };
@@ -86,22 +93,24 @@ template <class C>
   const int count = tile.count, planes = tile.planes;
   int64_t item = 0;
   for (int slice = 0; slice < slices; ++slice) {
-    if (count > kMostRowsThatWait) {
-#pragma GCC unroll kLinesPerSlice
-      for (int line = 0; line < kLinesPerSlice; ++line) prefetch_line(weights, line);
-    }
+    const uintptr_t distance = prefetch_distance(slice, slices);
     for (int plane = 0; plane < planes; ++plane, item += count) {
       if constexpr (C::kMatrixUnit) {
         if (count >= C::kFewestLinearRows) {
+          for (int line = 0; line < kLinesPerSlice; ++line) prefetch_line(weights, distance, line);
           C::add_slice(weights.left, weights.right, items, item, count, sums);
           continue;
         }
       }
       int row = 0;
       const auto rows_of = [&]<int kRows>() __attribute__((always_inline)) {
+        constexpr auto rows = std::make_integer_sequence<int, kRows>{};
+        if (row == 0 && plane == 0 && kRows <= count) {
+          add_rows<C, true>(weights, distance, items, item, sums, rows);
+          row = kRows;
+        }
         for (; row + kRows <= count; row += kRows) {
-          add_rows<C>(weights, items, item + row, sums + row * kStrip,
-                      std::make_integer_sequence<int, kRows>{});
+          add_rows<C, false>(weights, distance, items, item + row, sums + row * kStrip, rows);
         }
       };
       rows_of.template operator()<C::kTileRows>();
