@@ -33,8 +33,8 @@ template <class C, int kWord>
 constexpr int kBandsPerStrip = kStrip > kBand ? 2 : 1;
 constexpr int kSlicesAhead = 8 / kBandsPerStrip, kLinesPerSlice = 1 + kSliceWords;
 
-// Bytes from a slice to the one to prefetch. After a band's end comes the same band of the next
-// strip, and the strip's other band lies between them.
+// Bytes from a slice to the one to prefetch. Where a strip spans two bands, each is followed by the
+// band after next, so one band is skipped near its end.
 inline uintptr_t prefetch_distance(int slice, int slices) {
   const int skipped = slice + kSlicesAhead >= slices ? (kBandsPerStrip - 1) * slices : 0;
   return sizeof(int32_t) * kBandSliceWords * (kSlicesAhead + skipped);
@@ -97,7 +97,10 @@ template <class C>
     for (int plane = 0; plane < planes; ++plane, item += count) {
       if constexpr (C::kMatrixUnit) {
         if (count >= C::kFewestLinearRows) {
-          for (int line = 0; line < kLinesPerSlice; ++line) prefetch_line(weights, distance, line);
+          if (plane == 0) {
+            for (int line = 0; line < kLinesPerSlice; ++line)
+              prefetch_line(weights, distance, line);
+          }
           C::add_slice(weights.left, weights.right, items, item, count, sums);
           continue;
         }
