@@ -32,7 +32,6 @@ from attn8.hosts.patch import (
 from attn8.hosts.policy import Policy
 from attn8.hosts.runners import RUNNERS, run_block, runner_for
 from attn8.hosts.structure import Structure
-from attn8.hosts.tabular import tabpfn
 from attn8.spec.method import Method
 from attn8.torch_private import is_compiled, is_replica
 from attn8.weights import layers, state
@@ -53,7 +52,7 @@ def install(model: Any, installation: Installation) -> None:
     """Replaces any earlier installation."""
     transformers.refuse_if_too_old(module for _, module in named_modules(model))
     uninstall(model)
-    connect_hosts()
+    transformers.connect()
     for prefix, root in roots(model).items():
         _update(root, prefix, installation)
 
@@ -61,12 +60,6 @@ def install(model: Any, installation: Installation) -> None:
 def uninstall(model: Any) -> None:
     for _, module in named_modules(model):
         _remove_patch(module)
-
-
-def connect_hosts() -> None:
-    """Those that are loaded, and that let attn8 meet a call where they look its function up."""
-    transformers.connect()
-    tabpfn.register()
 
 
 def _remove_patch(module: nn.Module) -> None:

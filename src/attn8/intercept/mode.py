@@ -93,7 +93,7 @@ def _run_sdpa(handler: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
         handler.decline(NO_SUBCLASSES, ((), (), ()))
     elif (out := handler.attend(*args, **kwargs)) is not None:
         return as_sdpa_lays_it_out(out, operands, args, kwargs)
-    return hand_back(builtin_sdpa, args, kwargs)
+    return _hand_back(builtin_sdpa, args, kwargs)
 
 
 def _run_multi_head(handler: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -104,12 +104,12 @@ def _run_multi_head(handler: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
         shapes = tuple(_split_heads(x.shape, args[_HEADS]) for x in args[:3])
         if short := why_not_follow(handler.method, shapes[0], shapes[1][2], args[0].is_cpu):
             note_short(short, shapes, handler.caller, handler.method.tolerance)
-            return hand_back(_multi_head, args, kwargs)
+            return _hand_back(_multi_head, args, kwargs)
     # torch takes a mode off the stack while it handles a call, which hides the attention inside.
     return run_with(handler, multi_head_body, args, kwargs)
 
 
-def hand_back(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _hand_back(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs a host's own attention, which no interceptor then catches."""
     if torch.compiler.is_compiling() or not mode_count():
         return function(*args, **kwargs)

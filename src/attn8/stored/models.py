@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 
 from attn8.dispatch.caller import Caller, Notices
-from attn8.hosts.install import connect_hosts, runner_of
+from attn8.hosts import transformers
+from attn8.hosts.install import runner_of
 from attn8.hosts.patch import Installation, Patch, Role, Target, Wrapper
 from attn8.hosts.policy import Policy
 from attn8.hosts.tabular.estimators import applied_class
@@ -36,7 +37,7 @@ def _reduce_installation(installation: Installation) -> tuple[Any, ...]:
 
 
 def _installation(state: State, policy: Policy) -> Installation:
-    connect_hosts()
+    transformers.connect()
     return Installation(policy, Notices(state["subject"], policy.strict))
 
 
@@ -65,7 +66,6 @@ def build_forward(_: State, patch: Patch, target: Target) -> Wrapper:
 
 def _estimator(_: State, base: type) -> Any:
     """Its attributes follow, as the library pickles them."""
-    connect_hosts()
     return object.__new__(applied_class(base))
 
 

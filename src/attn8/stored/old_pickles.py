@@ -17,8 +17,7 @@ from torch import nn
 
 from attn8.cache.kv_cache import KVCache
 from attn8.dispatch.caller import Caller, Notices
-from attn8.hosts import apply, classify  # noqa: F401  It gets an old name.
-from attn8.hosts.install import connect_hosts
+from attn8.hosts import apply, classify, transformers  # noqa: F401  apply gets an old name.
 from attn8.hosts.patch import Forward, Installation, Patch, Role, Target, Wrapper
 from attn8.hosts.policy import Policy
 from attn8.hosts.runners import RUNNERS
@@ -54,7 +53,7 @@ class _OldPatch(Patch):
             installation.policy = _learn(installation.policy, caller.name or "", role, method)
         handler = Handler(method, caller) if site else None
         vars(self).update(vars(Patch(installation, role, handler, is_root, state["replaced"])))
-        _connect_hosts()
+        _connect_transformers()
 
     def detach(self, module: nn.Module, keeps_state: bool = False) -> Callable[[], None]:
         attributes = vars(module)
@@ -106,8 +105,8 @@ def _learn(policy: Policy, name: str, role: Role, method: Method) -> Policy:
     return replace(policy, attention={**policy.attention, name: method})
 
 
-def _connect_hosts() -> None:
-    connect_hosts()
+def _connect_transformers() -> None:
+    transformers.connect()
     if route := sys.modules.get("attn8.hosts.transformers.route"):
         route.register(_EAGER_NAME)
 
@@ -115,7 +114,7 @@ def _connect_hosts() -> None:
 def _old_patch(state: State, *objects: Any) -> Patch:
     patch = build_patch(state, *objects)
     patch.__class__ = _OldPatch
-    _connect_hosts()
+    _connect_transformers()
     return patch
 
 
@@ -186,7 +185,6 @@ def _blank_estimator(base: type) -> Any:
         self.__class__ = applied_class(base)
         self.__setstate__(state | {"_attn8_policy": order.func(*order.args)})
 
-    connect_hosts()
     return object.__new__(type(base.__name__, (base,), {"__setstate__": __setstate__}))
 
 
