@@ -5,7 +5,7 @@ NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 BUILD := CMakeLists.txt $(wildcard csrc/*.cmake csrc/isa/*.cmake csrc/isa/*.in)
 
 .PHONY: demo test test-pretrained lint format sanitize package-check isa-proof windows-proof gpu-proof gpu-check \
-	runners oldest-hosts lpips-check comfyui-check architectures clean
+	runners oldest-hosts newest-torch lpips-check comfyui-check architectures clean
 
 demo: $(VENV)/eval.installed
 	@$(BIN)/attn8 demo $(ARGS)
@@ -32,6 +32,11 @@ format: $(VENV)/dev.installed
 
 sanitize package-check oldest-hosts: $(VENV)/dev.installed
 	scripts/$@.sh $(abspath $(BIN))
+
+# Into a folder that goes in front of the pinned torch.
+newest-torch: $(VENV)/dev.installed
+	$(BIN)/pip install --quiet --no-compile --upgrade --target $(VENV)/$@ torch
+	PYTHONPATH=$(abspath $(VENV)/$@) $(MAKE) test
 
 # Every route into every transformers model type. Writes the table in the docs.
 architectures: $(VENV)/dev.installed

@@ -13,6 +13,7 @@ from attn8.backends.cpu import machine
 from attn8.numerics.metrics import relative_error
 
 needs_new_torch = pytest.mark.skipif(torch.__version__ < "2.13", reason="it may not swap storages")
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="2.16 removed it")
 needs_tuned_kernel = pytest.mark.skipif(machine.selected() == "scalar", reason="no tuned kernel")
 
 

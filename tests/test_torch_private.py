@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from attn8 import torch_private as private
-from models import needs_new_torch
+from models import needs_jit_trace, needs_new_torch
 
 X = torch.ones(1, 1, 2, 4)
 
@@ -103,8 +103,10 @@ def test_run_while_tracing():
         (private.is_transformed, lambda f: torch.vmap(f)(X)),
         (private.is_traced, lambda f: torch.vmap(f)(X)),
         (private.is_traced, lambda f: torch.fx.experimental.proxy_tensor.make_fx(f)(X)),
-        (private.is_traced, lambda f: torch.jit.trace(f, X)),
-        (private.is_jit_tracing, lambda f: torch.jit.trace(f, X)),
+        pytest.param(private.is_traced, lambda f: torch.jit.trace(f, X), marks=needs_jit_trace),
+        pytest.param(
+            private.is_jit_tracing, lambda f: torch.jit.trace(f, X), marks=needs_jit_trace
+        ),
         (private.in_forward_differentiation, lambda f: torch.func.jvp(f, (X,), (X,))),
         (
             private.in_differentiated_function,
@@ -116,6 +118,54 @@ def test_what_is_at_work(question, run):
     with torch.no_grad():
         assert not question()
     assert answer_under(run, question)
+
+
+class WithContext(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        x = x.detach()
+        return x + private.in_differentiated_function()
+
+
+class WithoutContext(torch.autograd.Function):
+    @staticmethod
+    def forward(*xs):
+        return xs[0] + private.in_differentiated_function()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+
+@pytest.mark.parametrize("function", [WithContext, WithoutContext])
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_function_is_differentiated_if_its_own_input_learns(function, learns):
+    class Outer(nn.Module):
+        def forward(self, weight):
+            return function.apply(torch.zeros((), requires_grad=learns))
+
+    assert Outer()(nn.Parameter(X)) == learns
+
+
+def test_fused_ranks():
+    kernels = {rank: private.sdpa_kernel_for(*torch.zeros(3, *[8] * rank)) for rank in range(2, 6)}
+    assert tuple(rank for rank, x in kernels.items() if x.name != "MATH") == private.FUSED_RANKS
+
+
+@pytest.mark.parametrize(
+    ("between", "is_used"),
+    [(lambda x, y: y.mT, False), (lambda x, y: x.shape[0], False), (lambda x, y: x.mT, True)],
+)
+def test_a_use_of_traced_memory_is_found(between, is_used):
+    def traced(y):
+        x = y + 1
+        name, memory = private.last_traced()
+        between(x, y)
+        return private.may_have_used((memory,), name), private.may_have_used((), "another graph's")
+
+    torch.compiler.reset()
+    compiled = torch.compile(traced, backend="eager", fullgraph=True, dynamic=True)
+    assert compiled(torch.ones(3, 4)) == (is_used, True)
 
 
 @pytest.mark.parametrize("mapped", [False, pytest.param(True, marks=needs_new_torch)])

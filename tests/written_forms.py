@@ -155,6 +155,31 @@ def edited_through_a_cast(q, k, v):
     return same.softmax(-1) @ v
 
 
+def edited_through_an_attribute(q, k, v):
+    weights = (q @ k.mT * SCALE).softmax(-1)
+    weights.mT.tril_()
+    return weights @ v
+
+
+def edited_through_its_data(q, k, v):
+    scores = q @ k.mT * SCALE
+    scores.data[..., :50] = -9.0
+    return scores.softmax(-1) @ v
+
+
+def edited_item_by_item(q, k, v):
+    weights = (q @ k.mT * SCALE).softmax(-1)
+    for item in weights:
+        item.tril_()
+    return weights @ v
+
+
+def edited_in_a_list(q, k, v):
+    scores = q @ k.mT
+    torch._foreach_mul_([scores], SCALE)
+    return scores.softmax(-1) @ v
+
+
 def weights_scaled(q, k, v):
     return ((q @ k.mT * SCALE).softmax(-1) * causal(q)) @ v
 
@@ -181,6 +206,7 @@ def no_softmax(q, k, v):
 
 NOT_CAUGHT = [
     *(weights_edited, edited_through_a_view, edited_through_a_cast, weights_scaled),
+    *(edited_through_an_attribute, edited_through_its_data, edited_item_by_item, edited_in_a_list),
     *(filled_with_zero, normalised_over_queries, normalised_over_heads, negated_after_filling),
     no_softmax,
 ]

@@ -2,7 +2,7 @@
 
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -73,13 +73,48 @@ def run_while_tracing(function: Function) -> Function:
     return function
 
 
+def _tracer() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx()
+
+
 @run_while_tracing
 def may_break_graph() -> bool:
     """Whether the code that Dynamo is tracing may leave the graph."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
+    return not (_tracer().one_graph or getattr(_tracer(), "error_on_graph_break", False))
 
-    tracer = InstructionTranslator.current_tx()
-    return not (tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
+
+def _traced_operations() -> Iterator[tuple[str, Any]]:
+    """The nodes of Dynamo's graph, latest first, under names that no other graph has."""
+    graph = _tracer().output.current_tracer.graph
+    for node in reversed(graph.nodes):
+        if not isinstance(node.meta.get("example_value"), int | torch.SymInt | torch.Size):
+            yield f"{id(graph)} {node.name}", node
+
+
+def _memory_of(node: Any) -> str:
+    x = node.meta.get("example_value")
+    is_dense = isinstance(x, torch.Tensor) and x.layout is torch.strided
+    return str(x.untyped_storage()._cdata) if is_dense else ""
+
+
+@run_while_tracing
+def last_traced() -> tuple[str, str]:
+    """Names for the operation that Dynamo traced last, and for its result's memory."""
+    name, node = next(_traced_operations())
+    return name, _memory_of(node)
+
+
+@run_while_tracing
+def may_have_used(memories: tuple[str, ...], since: str) -> bool:
+    """Whether a later operation than that one may have taken a tensor in one of these."""
+    for name, node in _traced_operations():
+        if name == since:
+            return False
+        if any(_memory_of(x) in memories for x in node.all_input_nodes):
+            break
+    return True
 
 
 def outside_graphs(function: Function) -> Function:
@@ -125,15 +160,19 @@ def in_differentiated_function() -> bool:
     """
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return False
-    apply = torch.autograd.Function.apply.__code__
     frame: types.FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code is apply and any(
-            isinstance(x, torch.Tensor) and x.requires_grad for x in frame.f_locals["args"]
-        ):
+        is_static = frame.f_code.co_name == "forward" and "self" not in frame.f_code.co_varnames
+        if is_static and any(map(_needs_gradients, tree_leaves([*frame.f_locals.values()]))):
             return True
         frame = frame.f_back
     return False
+
+
+def _needs_gradients(x: Any) -> bool:
+    if isinstance(x, torch.autograd.function.BackwardCFunction):  # A forward's context.
+        return any(x.needs_input_grad)
+    return isinstance(x, torch.Tensor) and x.requires_grad
 
 
 # Whether the storage still has the mark of `mark_unwritten`.
@@ -198,6 +237,10 @@ def take_over(x: torch.Tensor, result: torch.Tensor) -> None:
 def sdpa_kernel_for(*args: Any, **kwargs: Any) -> SDPBackend:
     """Takes the arguments of SDPA."""
     return SDPBackend(torch._fused_sdp_choice(*args, **kwargs))
+
+
+# Of the operands that SDPA's fused kernels take.
+FUSED_RANKS = (3, 4) if torch.__version__ >= "2.14" else (4,)
 
 
 def more_graphs(factor: int) -> Any:

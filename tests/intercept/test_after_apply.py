@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attn8
 from attn8.torch_private import REPLICATE, mode_count
-from models import Attend, Attention, Stack, idle_warnings, needs_tuned_kernel
+from models import Attend, Attention, Stack, idle_warnings, needs_jit_trace, needs_tuned_kernel
 
 pytestmark = [needs_tuned_kernel, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
@@ -46,6 +46,7 @@ def test_the_answer_depends_neither_on_earlier_calls_nor_on_record():
     assert not torch.equal(want, exact)
 
 
+@needs_jit_trace
 def test_jit_trace_gives_exact_attention_and_a_warning():
     model = Stack()
     want = model(LONG)

@@ -16,7 +16,7 @@ from attn8.backends.cpu import _native
 from attn8.numerics.metrics import relative_error
 from attn8.torch_private import is_unwritten
 from attn8.weights import mirror
-from models import idle_warnings, needs_new_torch, needs_tuned_kernel
+from models import idle_warnings, needs_jit_trace, needs_new_torch, needs_tuned_kernel
 
 pytestmark = needs_tuned_kernel
 
@@ -265,7 +265,11 @@ def with_gradients(model):
         ("can write", lambda model: model.share_memory()(X[:4])),
         ("float64", lambda model: model.double()(X.double())),
         ("on meta", lambda model: model.to("meta")(X.to("meta")).new_zeros(1, device="cpu")),
-        ("jit.trace", lambda model: torch.jit.trace(model, X, check_trace=False)(X)),
+        pytest.param(
+            "jit.trace",
+            lambda model: torch.jit.trace(model, X, check_trace=False)(X),
+            marks=needs_jit_trace,
+        ),
     ],
 )
 def test_what_stays_exact_says_so_once(cause, run):

@@ -103,6 +103,8 @@ class _Reader:
         """Takes in what calling the target would do. A function's first argument is the owner."""
         if isinstance(target, types.MethodType):
             target, owner = target.__func__, target.__self__
+        elif isinstance(target, types.BuiltinMethodType):  # As Function.apply is in newer torch.
+            owner = target.__self__
         if getattr(target, "__name__", None) in _SDPA_NAMES:
             self.reading.names_sdpa = True
         elif isinstance(target, nn.Module):

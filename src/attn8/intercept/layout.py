@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from attn8.torch_private import sdpa_kernel_for
+from attn8.torch_private import FUSED_RANKS, sdpa_kernel_for
 
 _TOKENS_FIRST = (0, 2, 1, 3)
 
@@ -30,7 +30,8 @@ def laid_out(x: Tensor, order: tuple[int, ...] | None) -> Tensor:
 def as_sdpa_lays_it_out(out: Tensor, operands: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     query, key, value = operands
     if torch.compiler.is_compiling() or not type(query) is type(key) is type(value) is Tensor:
-        is_fused = query.ndim == 4 and query.shape[3] == value.shape[-1] and query.stride(3) == 1
+        is_fused = query.ndim in FUSED_RANKS and query.shape[-1] == value.shape[-1]
+        is_fused = is_fused and query.stride(-1) == 1
         kernel = SDPBackend.FLASH_ATTENTION if is_fused else SDPBackend.MATH
     else:
         kernel = sdpa_kernel_for(*args, **kwargs)

@@ -20,6 +20,7 @@ from attn8.intercept.written.products import product_of
 from attn8.intercept.written.run import run
 from attn8.intercept.written.scores import mapped, tensors_in
 from attn8.spec.method import Method
+from attn8.torch_private import last_traced, may_have_used
 
 _library = torch.library.Library("attn8", "FRAGMENT")
 _library.define(
@@ -43,11 +44,24 @@ class TracedFollower:
         self.handler, self.has_attended, self._counts = handler, False, counts
         self._followed: list[_Followed] = []
         self._origins = 0
+        self._memories: tuple[str, ...] = ()  # Of the tensors that it has followed under Dynamo.
+        self._last_seen = ""
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = meaning(function)[0]
         if name == METADATA or not (self._followed or name in PRODUCTS):
             return function(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            return self._follow(name, function, args, kwargs)
+        # Dynamo shows a mode no x.mT, x.data, loop over x or, in newer torch, x[i] = y.
+        if self._followed and may_have_used(self._memories, self._last_seen):
+            self.forget_all()
+        out = self._follow(name, function, args, kwargs)
+        if self._followed:
+            self._last_seen = last_traced()[0]
+        return out
+
+    def _follow(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         used = [x for y in tensors_in(args, kwargs) for x in self._followed if x.tensor is y]
         own = used[0] if len(used) == 1 else None
         call = bind(function, args, kwargs)
@@ -77,8 +91,15 @@ class TracedFollower:
             _Followed(x.tensor, None, x.origin) if call.in_place and x.origin == own.origin else x
             for x in self._followed
             if x.tensor is not out
-        ] + [_Followed(out, formula, own.origin)]
+        ]
+        self._take(out, formula, own.origin)
         return out
+
+    def _take(self, out: Tensor, formula: Formula, origin: int) -> None:
+        self._followed = [*self._followed, _Followed(out, formula, origin)]
+        if torch.compiler.is_dynamo_compiling():
+            out.detach()  # Now the last operation is surely on its memory.
+            self._memories += (last_traced()[1],)
 
     def forget_all(self) -> None:
         """For when operations have run that it did not see."""
@@ -94,7 +115,7 @@ class TracedFollower:
             formula = begin(product, call)
             if formula is not None:
                 self._origins += 1
-                self._followed = [*self._followed, _Followed(out, formula, self._origins)]
+                self._take(out, formula, self._origins)
 
     def _attend(self, weights: Tensor, formula: Formula, call: Call, exact: Tensor) -> Tensor:
         product = None if call.name == "baddbmm" else product_of(call)
