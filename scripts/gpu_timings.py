@@ -26,6 +26,7 @@ from attn8.timing import alternate, speedup, time_call
 IS_REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu") if IS_REHEARSAL else torch.device("cuda", 0)
 ROUNDS, CALLS_PER_ROUND = (1, 1) if IS_REHEARSAL else (7, 8)
+PEERS = ("sdpa_flash", "cudnn", "fa3", "sage", "kitchen")
 
 
 class Shape(NamedTuple):
@@ -97,8 +98,8 @@ def alternating(arms: dict[str, Callable[[], Any]]) -> dict[str, list[float]]:
 
 
 def compare(inputs: Inputs, own: Arms) -> dict[str, Any]:
-    """Beside SDPA's backends. The error is that of the last head's first queries."""
-    peers = {"sdpa": ANYWHERE["sdpa"], "flash": ON_GPUS["sdpa_flash"], "cudnn": ON_GPUS["cudnn"]}
+    """Beside the peers that are installed. The error is that of the last head's first queries."""
+    peers = {"sdpa": ANYWHERE["sdpa"]} | {name: ON_GPUS[name] for name in PEERS}
     arms = {name: functools.partial(peer, inputs) for name, peer in peers.items()} | own
     q, k, v = (x[:1, -1:].float() for x in inputs.tensors)
     exactly = {"is_causal": inputs.causal, "precision": "exact"}

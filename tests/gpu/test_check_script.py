@@ -36,7 +36,7 @@ def test_every_stage_runs_on_a_bare_machine(tmp_path):
     assert results["linears"]["16 tokens, 64 to 64"]["int8"]["error"] < 0.02
     for arms in results["blocks"].values():
         assert [arm["calls in 8 bits"] for arm in arms.values()] == [0, 2, 22]
-    assert len(results["tiles"]["rehearsal"]) == 8
+    assert len(results["tiles"]["rehearsal"]) == 11
     assert results["defaults"]["decoding on 70 keys"]["8 bits"]["error"] < 0.02
     assert (out / "tests.txt").read_text().count("passed") == 4
     assert rehearse(tmp_path)[0] == 2  # It does not write over them.
