@@ -105,6 +105,20 @@ def test_attn_implementation(kind):
 
 
 @torch.no_grad()
+def test_a_config_that_holds_the_name_means_eager_attention():
+    """The first release's pickles have such a config."""
+    model = tiny_causal_lm("gemma2", **ODD_MODELS["gemma2"])
+    model.set_attn_implementation("eager")
+    want = logits(model)
+    model.config._attn_implementation = "attn8"
+    with attn8.record() as calls:
+        assert relative_error(logits(model), want) < BOUNDS["auto"]
+    assert len(calls) == 2
+    with pytest.raises(ValueError, match="does not know the keyword 'gate'"):
+        model(TOKENS, gate=torch.ones(2))
+
+
+@torch.no_grad()
 def test_a_switched_model_compiles_whole():
     torch.compiler.reset()
     model = attn8.apply(tiny_causal_lm("gemma2", **ODD_MODELS["gemma2"]), backend="cpu")

@@ -228,6 +228,15 @@ def test_a_block_counts_each_short_form_once_and_keeps_its_bits(form):
     assert torch.equal(got, form(*operands))
 
 
+def test_a_block_counts_a_short_functional_multi_head_call_once_and_keeps_its_bits():
+    x, weights = torch.randn(SHORT, 1, 64), torch.randn(256, 64).split(192)
+    given = x, x, x, 64, 2, weights[0], None, None, None, False, 0.0, weights[1], None
+    with attn8.enabled(), attn8.record() as calls:
+        got = nn.functional.multi_head_attention_forward(*given)
+    assert [call.fallback for call in calls] == [TOO_SMALL]
+    assert all(map(torch.equal, got, nn.functional.multi_head_attention_forward(*given)))
+
+
 def test_a_model_that_outlives_attn8_ends_quietly():
     program = """
 import sys, attn8, torch

@@ -1,9 +1,10 @@
 """Tensors that are computed only if somebody reads them, and are plain tensors from then on."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -17,26 +18,75 @@ from attn8.torch_private import (
     tree_map,
 )
 
+BEFORE = object()  # Among a step's arguments, the result of the step before.
 
-class Computation:
-    """Gives some deferred tensors their values, once, in whichever thread asks first."""
 
-    def __init__(self) -> None:
-        self._lock, self._is_done = threading.RLock(), False
+class Step(NamedTuple):
+    """A call, with the autocast and inference mode that held when it was deferred."""
 
-    def results(self) -> list[tuple["Deferred", Tensor]]:
-        raise NotImplementedError
+    function: Callable[..., Tensor]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    autocast: tuple[str, torch.dtype, bool]
+    is_inference: bool
 
-    def finish(self) -> None:
+    @classmethod
+    def now(cls, function: Any, args: Any, kwargs: dict[str, Any], device: str) -> "Step":
+        autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        return cls(function, args, kwargs, autocast, torch.is_inference_mode_enabled())
+
+    def __call__(self, before: Tensor | None) -> Tensor:
+        args, kwargs = mapped(lambda x: before if x is BEFORE else x, self.args, self.kwargs)
+        with torch.inference_mode(self.is_inference), torch.no_grad():  # noqa: SIM117
+            with torch.autocast(*self.autocast):
+                return self.function(*args, **kwargs)
+
+
+class Aliases:
+    """Tensors that may share the result of some steps. They become real together, so that a write
+    reaches all.
+    """
+
+    def __init__(self, steps: tuple[Step, ...]) -> None:
+        self._steps, self._lock = steps, threading.RLock()
+        self._members: list[weakref.ref[Deferred]] = []
+
+    def take(self, member: "Deferred") -> None:
+        member.aliases = self
+        self._members.append(weakref.ref(member))
+
+    def living(self) -> list["Deferred"]:
+        return [member for reference in self._members if (member := reference()) is not None]
+
+    def compute(self) -> None:
+        """Once, in whichever thread asks first."""
         with self._lock, functions_disabled():
-            if not self._is_done:
-                for deferred, result in self.results():
-                    take_over(deferred, result)
-                self._is_done = True
+            if not (members := self.living()):
+                return
+            shared: Any = functools.reduce(lambda x, step: step(x), self._steps, None)
+            made: dict[int, Tensor] = {}
+            for member in members:
+                x = shared
+                for step in member.steps[len(self._steps) :]:
+                    x = made[id(step)] = made[id(step)] if id(step) in made else step(x)
+                made[id(member)] = x
+            for member in members:
+                take_over(member, made[id(member)])
+            self._members.clear()
 
 
 class Deferred(StandIn):
-    computation: Computation
+    steps: tuple[Step, ...]
+    aliases: Aliases
+
+    @classmethod
+    def of(
+        cls, steps: tuple[Step, ...], shape: Any, like: Tensor, aliases: Aliases | None = None
+    ) -> Self:
+        self: Self = cls(shape, like)
+        self.steps = steps
+        (aliases or Aliases(steps)).take(self)
+        return self
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,26 +100,13 @@ class Deferred(StandIn):
         return func(*tree_map(computed, args), **tree_map(computed, kwargs or {}))
 
 
-class _Call(Computation):
-    def __init__(self, tensor: Deferred, compute: Callable[[], Tensor]) -> None:
-        super().__init__()
-        self._tensor, self._compute = weakref.ref(tensor), compute
+def mapped(change: Callable[[Any], Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Reaches into a list of operands, as einsum takes one."""
 
-    def results(self) -> list[tuple[Deferred, Tensor]]:
-        tensor = self._tensor()
-        return [] if tensor is None else [(tensor, self._compute())]
+    def reach(x: Any) -> Any:
+        return [*map(change, x)] if type(x) in (list, tuple) else change(x)
 
-
-def on_demand(compute: Callable[[], Tensor], shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """The result of a function, which runs under the autocast and inference mode that hold now."""
-    tensor: Deferred = Deferred(shape, like)
-    device = like.device.type
-    autocast = torch.autocast(
-        device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-    )
-    mode = torch.inference_mode(torch.is_inference_mode_enabled())
-    tensor.computation = _Call(tensor, mode(torch.no_grad()(autocast(compute))))
-    return tensor
+    return tuple(map(reach, args)), {name: reach(x) for name, x in kwargs.items()}
 
 
 def computed(x: Any) -> Any:
@@ -79,8 +116,8 @@ def computed(x: Any) -> Any:
 
 
 def _computed(x: Any) -> Any:
-    if isinstance(x, Deferred) and (computation := vars(x).get("computation")):
-        computation.finish()
+    if isinstance(x, Deferred) and (aliases := vars(x).get("aliases")):
+        aliases.compute()
     return x
 
 

@@ -17,7 +17,7 @@ import torch
 from transformers.utils import output_capturing
 
 from attn8.cache.cached_tensor import CachedTensor
-from attn8.intercept.deferred import on_demand
+from attn8.intercept.deferred import Deferred, Step
 from attn8.intercept.handler import Handler
 from attn8.intercept.mode import run_with
 from attn8.intercept.written.formula import snapshot
@@ -225,5 +225,5 @@ def _weights(host: Host, module: Any, given: dict[str, Any], out: torch.Tensor) 
         name: x if isinstance(x, CachedTensor) else snapshot(x)
         for name, x in (given | {"value": out.new_zeros(()).expand(given["value"].shape)}).items()
     }
-    shape = (*out.shape[:3], given["key"].shape[2])
-    return on_demand(lambda: _call(host, then, kept)[1], shape, out)
+    step = Step.now(lambda: _call(host, then, kept)[1], (), {}, out.device.type)
+    return Deferred.of((step,), (*out.shape[:3], given["key"].shape[2]), out)

@@ -5,15 +5,13 @@ would have computed, whatever has been written to since.
 """
 
 import functools
-import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from attn8.dispatch.decide import DROPOUT, GRADIENTS
-from attn8.intercept.deferred import Computation, Deferred
+from attn8.intercept.deferred import BEFORE, Aliases, Deferred, Step, mapped
 from attn8.intercept.handler import Handler
 from attn8.intercept.layout import order_of
 from attn8.intercept.operators import ALIASING, METADATA, PRODUCTS, Call, bind, meaning
@@ -24,7 +22,6 @@ from attn8.intercept.written.run import run
 from attn8.torch_private import functions_disabled, is_traced, subclasses_disabled
 
 NOT_FOLLOWED = "its written-out attention uses {}, in a way that attn8 does not follow"
-_OWN = object()  # Stands for the result of the step before.
 
 
 class Origin(Protocol):
@@ -37,71 +34,9 @@ class Origin(Protocol):
         """None once attn8 has stopped watching."""
 
 
-class Step(NamedTuple):
-    function: Callable[..., Tensor]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    autocast: tuple[str, torch.dtype, bool]
-    is_inference: bool
-
-    @classmethod
-    def now(cls, function: Any, args: Any, kwargs: dict[str, Any], device: str) -> "Step":
-        autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        return cls(function, args, kwargs, autocast, torch.is_inference_mode_enabled())
-
-    def __call__(self, before: Tensor | None) -> Tensor:
-        args, kwargs = mapped(lambda x: before if x is _OWN else x, self.args, self.kwargs)
-        with torch.inference_mode(self.is_inference), torch.no_grad():  # noqa: SIM117
-            with torch.autocast(*self.autocast), functions_disabled():
-                return self.function(*args, **kwargs)
-
-
-def _replay(steps: tuple[Step, ...], before: Any = None) -> Tensor:
-    return functools.reduce(lambda x, step: step(x), steps, before)  # type: ignore[no-any-return]
-
-
-class Aliases(Computation):
-    """Tensors that may share memory. They become real together, so that a write reaches all."""
-
-    def __init__(self, steps: tuple[Step, ...]) -> None:
-        super().__init__()
-        self._steps = steps
-        self._members: list[weakref.ref[Scores]] = []
-
-    def take(self, member: "Scores") -> None:
-        member.computation = self
-        self._members.append(weakref.ref(member))
-
-    def living(self) -> list["Scores"]:
-        return [member for reference in self._members if (member := reference()) is not None]
-
-    def results(self) -> list[tuple[Deferred, Tensor]]:
-        made, results = {id(self._steps[-1]): _replay(self._steps)}, []
-        for member in self.living():
-            x = made[id(self._steps[-1])]
-            for step in member.steps[len(self._steps) :]:
-                if id(step) not in made:
-                    made[id(step)] = step(x)
-                x = made[id(step)]
-            results.append((member, x))
-        return results  # type: ignore[return-value]
-
-
 class Scores(Deferred):
     origin: Origin
     formula: Formula | None
-    steps: tuple[Step, ...]
-    computation: Aliases
-
-    @classmethod
-    def of(
-        cls, origin: Origin, formula: Formula | None, steps: tuple[Step, ...], shape: Shape,
-        like: Tensor, aliases: Aliases | None = None,
-    ) -> "Scores":  # fmt: skip
-        self: Scores = cls(shape, like)
-        self.origin, self.formula, self.steps = origin, formula, steps
-        (aliases or Aliases(steps)).take(self)
-        return self
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -149,9 +84,7 @@ class Scores(Deferred):
         like = _reshaped(function, args, kwargs) if reshapes else probe(function, args, kwargs)
         if like is None or like.dtype not in DTYPES or not (reshapes or like.device == self.device):
             return None
-        if (reshapes and like.dtype != self.dtype) or (
-            call.in_place and self.computation.living()[1:]
-        ):
+        if (reshapes and like.dtype != self.dtype) or (call.in_place and self.aliases.living()[1:]):
             return None
         # A cast reads only the dtype of another tensor.
         keep = _emptied if call.name == "cast" else snapshot
@@ -165,15 +98,17 @@ class Scores(Deferred):
             self.origin.reason = NOT_FOLLOWED.format(_name_of(function))
         if formula is None and call.name == "reshape" and self.formula is not None:
             return None
-        args, kwargs = mapped(lambda x: _OWN if x is self else x, args, kwargs)
+        args, kwargs = mapped(lambda x: BEFORE if x is self else x, args, kwargs)
         steps = (*self.steps, Step.now(function, args, kwargs, self.device.type))
         if call.in_place:
             self.formula, self.steps = formula, steps
             Aliases(steps).take(self)
             return self
         shape = shape if formula is None else formula.seen_shape()
-        aliases = self.computation if call.name in ALIASING else None
-        return self.of(self.origin, formula, steps, shape, self if reshapes else like, aliases)
+        aliases = self.aliases if call.name in ALIASING else None
+        out = self.of(steps, shape, self if reshapes else like, aliases)
+        out.origin, out.formula = self.origin, formula
+        return out
 
 
 def _memory_order(call: Call) -> tuple[int, ...] | None:
@@ -202,15 +137,6 @@ def _is_watched(x: Any) -> bool:
 
 def is_plain(x: Tensor) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided and not x.is_nested
-
-
-def mapped(change: Callable[[Any], Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """Reaches into a list of operands, as einsum takes one."""
-
-    def reach(x: Any) -> Any:
-        return [*map(change, x)] if type(x) in (list, tuple) else change(x)
-
-    return tuple(map(reach, args)), {name: reach(x) for name, x in kwargs.items()}
 
 
 def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attn8.dispatch.caller import Caller
 from attn8.dispatch.decide import GRADIENTS, tracing_reason
+from attn8.intercept.deferred import mapped
 from attn8.intercept.gate import why_not_follow
 from attn8.intercept.handler import Handler
 from attn8.intercept.layout import order_of
@@ -18,7 +19,7 @@ from attn8.intercept.written.ending import Attention, Change, end
 from attn8.intercept.written.formula import DTYPES, Formula, begin, follow, snapshot
 from attn8.intercept.written.products import product_of
 from attn8.intercept.written.run import run
-from attn8.intercept.written.scores import mapped, tensors_in
+from attn8.intercept.written.scores import tensors_in
 from attn8.spec.method import Method
 from attn8.torch_private import last_traced, may_have_used
 

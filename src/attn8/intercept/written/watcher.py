@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attn8.dispatch.caller import this_thread
 from attn8.dispatch.decide import GRADIENTS
-from attn8.intercept.deferred import computed
+from attn8.intercept.deferred import Step, computed, mapped
 from attn8.intercept.gate import why_not_follow
 from attn8.intercept.handler import Handler
 from attn8.intercept.operators import FUNCTIONS, PRODUCTS, bind
@@ -19,16 +19,15 @@ from attn8.intercept.written.products import Sizes, product_of, sizes_of
 from attn8.intercept.written.scores import (
     NOT_FOLLOWED,
     Scores,
-    Step,
     is_pending,
     is_plain,
-    mapped,
     probe,
     tensors_in,
 )
 from attn8.torch_private import is_traced, view_base
 
-WATCHED = frozenset(x for x, (name, _) in FUNCTIONS.items() if name in (*PRODUCTS, "softmax"))
+WATCHED_NAMES = (*PRODUCTS, "softmax")
+WATCHED = frozenset(x for x, (name, _) in FUNCTIONS.items() if name in WATCHED_NAMES)
 _MOST_CANDIDATES = 8
 _TRACED = "its written-out attention runs under a tracer, a transform or a CUDA graph's capture"
 
@@ -120,9 +119,9 @@ class Watcher:
             return None
         args, kwargs = mapped(snapshot, args, kwargs)
         steps = (Step.now(function, args, kwargs, like.device.type),)
-        return Scores.of(
-            candidate, _formula(function, args, kwargs), steps, formula.seen_shape(), like
-        )
+        scores = Scores.of(steps, formula.seen_shape(), like)
+        scores.origin, scores.formula = candidate, _formula(function, args, kwargs)
+        return scores
 
     def _expect(self, sizes: Sizes, reason: str, is_remarkable: bool) -> _Candidate:
         if len(self._candidates) >= _MOST_CANDIDATES:
