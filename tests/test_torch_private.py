@@ -161,7 +161,7 @@ def test_a_use_of_traced_memory_is_found(between, is_used):
         x = y + 1
         name, memory = private.last_traced()
         between(x, y)
-        return private.may_have_used((memory,), name), private.may_have_used((), "another graph's")
+        return private.may_have_used(memory, name), private.may_have_used(memory, "another graph's")
 
     torch.compiler.reset()
     compiled = torch.compile(traced, backend="eager", fullgraph=True, dynamic=True)

@@ -124,6 +124,12 @@ def operands_overwritten(q, k, v):
     return scores.softmax(-1) @ v
 
 
+def beside_another_product(q, k, v):
+    scores, other = q @ k.mT * SCALE, k @ q.mT
+    added = other.mT * SCALE
+    return (scores + added).softmax(-1) @ v
+
+
 def weights_returned(q, k, v):
     weights = (q @ k.mT * SCALE).softmax(-1)
     return torch.cat([weights @ v, 100 * weights], -1)
@@ -133,6 +139,7 @@ CAUGHT = [
     *(plain, biased, filled, filled_in_place, chosen, padded_queries, padded_by_adding),
     *(filled_then_biased, capped, cast, batched, token_major, channels_first, keys_first),
     *(shared_keys, temperature_of_each_head, one_head, operands_overwritten, weights_returned),
+    beside_another_product,
 ]
 
 

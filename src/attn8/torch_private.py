@@ -2,6 +2,7 @@
 
 import sys
 import types
+import uuid
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -85,12 +86,11 @@ def may_break_graph() -> bool:
     return not (_tracer().one_graph or getattr(_tracer(), "error_on_graph_break", False))
 
 
-def _traced_operations() -> Iterator[tuple[str, Any]]:
-    """The nodes of Dynamo's graph, latest first, under names that no other graph has."""
-    graph = _tracer().output.current_tracer.graph
-    for node in reversed(graph.nodes):
+def _traced_operations() -> Iterator[Any]:
+    """The nodes of Dynamo's graph, latest first, less those that give sizes."""
+    for node in reversed(_tracer().output.current_tracer.graph.nodes):
         if not isinstance(node.meta.get("example_value"), int | torch.SymInt | torch.Size):
-            yield f"{id(graph)} {node.name}", node
+            yield node
 
 
 def _memory_of(node: Any) -> str:
@@ -102,17 +102,17 @@ def _memory_of(node: Any) -> str:
 @run_while_tracing
 def last_traced() -> tuple[str, str]:
     """Names for the operation that Dynamo traced last, and for its result's memory."""
-    name, node = next(_traced_operations())
-    return name, _memory_of(node)
+    node = next(_traced_operations())  # Dynamo changes its own name for it.
+    return node.meta.setdefault("attn8", uuid.uuid4().hex), _memory_of(node)
 
 
 @run_while_tracing
-def may_have_used(memories: tuple[str, ...], since: str) -> bool:
-    """Whether a later operation than that one may have taken a tensor in one of these."""
-    for name, node in _traced_operations():
-        if name == since:
+def may_have_used(memory: str, since: str) -> bool:
+    """Whether a later operation than that one may have taken a tensor in this memory."""
+    for node in _traced_operations():
+        if node.meta.get("attn8") == since:
             return False
-        if any(_memory_of(x) in memories for x in node.all_input_nodes):
+        if any(_memory_of(x) == memory for x in node.all_input_nodes):
             break
     return True
 

@@ -37,6 +37,7 @@ class _Followed(NamedTuple):
     tensor: Tensor
     formula: Formula | None  # None if a write may have reached it.
     origin: int
+    memory: str  # Its name under Dynamo.
 
 
 class TracedFollower:
@@ -45,7 +46,6 @@ class TracedFollower:
         self.handler, self.has_attended, self._counts = handler, False, counts
         self._followed: list[_Followed] = []
         self._origins = 0
-        self._memories: tuple[str, ...] = ()  # Of the tensors that it has followed under Dynamo.
         self._last_seen = ""
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -55,8 +55,7 @@ class TracedFollower:
         if not torch.compiler.is_dynamo_compiling():
             return self._follow(name, function, args, kwargs)
         # Dynamo shows a mode no x.mT, x.data, loop over x or, in newer torch, x[i] = y.
-        if self._followed and may_have_used(self._memories, self._last_seen):
-            self.forget_all()
+        self._forget([x for x in self._followed if may_have_used(x.memory, self._last_seen)])
         out = self._follow(name, function, args, kwargs)
         if self._followed:
             self._last_seen = last_traced()[0]
@@ -89,7 +88,7 @@ class TracedFollower:
             self._forget(used)
             return out
         self._followed = [
-            _Followed(x.tensor, None, x.origin) if call.in_place and x.origin == own.origin else x
+            x._replace(formula=None) if call.in_place and x.origin == own.origin else x
             for x in self._followed
             if x.tensor is not out
         ]
@@ -97,10 +96,11 @@ class TracedFollower:
         return out
 
     def _take(self, out: Tensor, formula: Formula, origin: int) -> None:
-        self._followed = [*self._followed, _Followed(out, formula, origin)]
+        memory = ""
         if torch.compiler.is_dynamo_compiling():
             out.detach()  # Now the last operation is surely on its memory.
-            self._memories += (last_traced()[1],)
+            memory = last_traced()[1]
+        self._followed = [*self._followed, _Followed(out, formula, origin, memory)]
 
     def forget_all(self) -> None:
         """For when operations have run that it did not see."""
