@@ -127,6 +127,10 @@ class WithContext(torch.autograd.Function):
         return x + private.in_differentiated_function()
 
 
+class WithOtherNames(torch.autograd.Function):
+    forward = staticmethod(lambda self, x: x + private.in_differentiated_function())
+
+
 class WithoutContext(torch.autograd.Function):
     @staticmethod
     def forward(*xs):
@@ -137,7 +141,7 @@ class WithoutContext(torch.autograd.Function):
         pass
 
 
-@pytest.mark.parametrize("function", [WithContext, WithoutContext])
+@pytest.mark.parametrize("function", [WithContext, WithOtherNames, WithoutContext])
 @pytest.mark.parametrize("learns", [False, True])
 def test_a_function_is_differentiated_if_its_own_input_learns(function, learns):
     class Outer(nn.Module):

@@ -162,17 +162,22 @@ def in_differentiated_function() -> bool:
         return False
     frame: types.FrameType | None = sys._getframe()
     while frame is not None:
-        is_static = frame.f_code.co_name == "forward" and "self" not in frame.f_code.co_varnames
-        if is_static and any(map(_needs_gradients, tree_leaves([*frame.f_locals.values()]))):
+        if _is_differentiated(frame):
             return True
         frame = frame.f_back
     return False
 
 
-def _needs_gradients(x: Any) -> bool:
-    if isinstance(x, torch.autograd.function.BackwardCFunction):  # A forward's context.
-        return any(x.needs_input_grad)
-    return isinstance(x, torch.Tensor) and x.requires_grad
+def _is_differentiated(frame: types.FrameType) -> bool:
+    """A Function's forward takes its context first, or else only the inputs."""
+    code = frame.f_code
+    first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    if isinstance(first, torch.autograd.function.BackwardCFunction):
+        return any(first.needs_input_grad)
+    if code.co_name != "forward" or isinstance(first, nn.Module):
+        return False
+    held = tree_leaves([*frame.f_locals.values()])
+    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in held)
 
 
 # Whether the storage still has the mark of `mark_unwritten`.
