@@ -65,13 +65,16 @@ class Aliases:
                 return
             shared: Any = functools.reduce(lambda x, step: step(x), self._steps, None)
             made: dict[int, Tensor] = {}
+            results = []
             for member in members:
                 x = shared
                 for step in member.steps[len(self._steps) :]:
-                    x = made[id(step)] = made[id(step)] if id(step) in made else step(x)
-                made[id(member)] = x
-            for member in members:
-                take_over(member, made[id(member)])
+                    if id(step) not in made:
+                        made[id(step)] = step(x)
+                    x = made[id(step)]
+                results.append((member, x))
+            for member, x in results:
+                take_over(member, x)
             self._members.clear()
 
 
