@@ -162,3 +162,26 @@ def use_for_weights(isa, monkeypatch):
     monkeypatch.setattr(_native, "linear", linear)
     monkeypatch.setattr(_native, "encode_weights", encode)
     monkeypatch.setattr(_native, "decode_weights", decode)
+
+
+def run_stage(isa, steps, floats, tensors, layers, weights):
+    """Writes the tensors back."""
+
+    def listed(items):
+        return struct.pack("q", len(items)) + b"".join(items)
+
+    def of_step(op, sizes, number, places, attention, is_constant):
+        numbers = _native.OPS.index(op), *sizes, number, *sum(places, ()), *attention, is_constant
+        return struct.pack("4if16i2i3?x?3x", *numbers)
+
+    request = [
+        listed([of_step(*step) for step in steps]),
+        listed([b"".join(encoded(x.view(1, 1, 1, -1)) for x in layer) for layer in layers]),
+        listed([encoded(x.view(1, 1, 1, -1)) for x in weights]),
+        listed([encoded(x[:, None] if x.ndim == 3 else x) for x in tensors]),
+        struct.pack("i", floats),
+    ]
+    reply = subprocess.check_output([*runner(isa), "stage", isa], input=b"".join(request))
+    for x in tensors:
+        data, reply = bytearray(reply[: x.nbytes]), reply[x.nbytes :]
+        x.copy_(torch.frombuffer(data, dtype=x.dtype).view(x.shape))

@@ -252,22 +252,26 @@ def test_users_of_a_storage():
 
 
 def test_the_tables_of_a_module():
-    norm, bare = nn.BatchNorm1d(1), private.empty_module(nn.BatchNorm1d)
-    parameters, buffers = private.tensors_by_name(norm)
-    assert ([*parameters], "running_mean" in buffers) == (["weight", "bias"], True)
-    assert (any(private.module_tables(bare)), any(private.global_forward_hooks)) == (False, False)
+    norm = nn.BatchNorm1d(1)
+    parameters, buffers, children = (vars(norm)[name] for name in private.MODULE_TABLES)
+    assert ([*parameters], "running_mean" in buffers, children) == (["weight", "bias"], True, {})
+    norm.register_forward_hook(print), norm.register_forward_pre_hook(print)
+    assert [len(vars(norm)[name]) for name in private.FORWARD_HOOKS] == [1, 1]
+    assert not any(private.global_forward_hooks)
     with nn.modules.module.register_module_forward_hook(print):
         assert any(private.global_forward_hooks)
-    assert vars(bare).keys() - private.MODULE_INTERNALS == {"training"}
 
 
-def test_symbolic_shapes_keep_what_code_has_asked():
-    shapes = private.SymbolicShapes()
-    assert shapes.tensor(torch.empty(2, 9, 4), fixed_axes=1).shape[1] > 5
-    holds, sizes = shapes.test(), [(3, 6, 4), (3, 5, 4), (3, 6, 8)]
-    assert [holds([torch.empty(x)]) for x in sizes] == [True, False, False]
-    with pytest.raises(RuntimeError):
-        bool(shapes.unknown_size() > 5)
+def test_the_calls_of_a_module():
+    layer = nn.Identity()
+    assert nn.Module.__call__ is private.module_calls["_wrapped_call_impl"]
+    assert private.module_calls["_call_impl"](layer, X) is X
+    vars(layer)[private.COMPILED_CALL] = torch.neg
+    assert torch.equal(layer(X), -X)
+
+
+def test_jit_tracing_state():
+    assert private.jit_tracing_state() is None
 
 
 def test_state_hooks():

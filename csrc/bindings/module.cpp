@@ -72,6 +72,7 @@ NB_MODULE(_native, module) {
   module.def("left_out", list_left_out);
   module.def("use_threads_of", use_threads_of, "library"_a);
   bind_attention(module);
+  bind_guards(module);
   bind_linear(module);
   bind_pages(module);
   bind_stage(module);

@@ -19,6 +19,7 @@ Dtype dtype_of(nb::dlpack::dtype);
 Threads torch_threads(int count);
 
 void bind_attention(nb::module_&);
+void bind_guards(nb::module_&);
 void bind_linear(nb::module_&);
 void bind_pages(nb::module_&);
 void bind_stage(nb::module_&);

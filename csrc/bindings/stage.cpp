@@ -3,8 +3,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/tuple.h>
 
-#include <cstring>
-#include <utility>
+#include <algorithm>
 
 #include "bindings/tables.h"
 #include "isa/registry.h"
@@ -14,11 +13,23 @@ namespace {
 
 using Optional = std::optional<AnyTensor>;
 using Numbers = std::array<int, 4>;
-// The op, groups, width and index; the number; four places; what attention needs; is_constant.
-using StepTuple = std::tuple<Numbers, float, std::array<Numbers, 4>,
+// The op; groups, width and index; the number; four places; what attention needs; is_constant.
+using StepTuple = std::tuple<std::string, std::array<int, 3>, float, std::array<Numbers, 4>,
                              std::tuple<int, int, bool, bool, bool>, bool>;
 // The codes, the float weights, the bias and the noise limit.
 using LayerTuple = std::tuple<Bytes, Optional, Optional, float>;
+
+const std::vector<std::string> kOpNames = {
+#define ATTN8_OP(op, name) name,
+#include "core/ops.inc"
+#undef ATTN8_OP
+};
+
+Op op_named(const std::string& name) {
+  const auto found = std::ranges::find(kOpNames, name);
+  if (found == kOpNames.end()) throw std::invalid_argument("there is no step " + name);
+  return static_cast<Op>(found - kOpNames.begin());
+}
 
 // It keeps no tensor, so the caller must keep their memory where it is.
 void make_stage(Stage* self, const std::string& isa, const std::vector<StepTuple>& given,
@@ -27,12 +38,12 @@ void make_stage(Stage* self, const std::string& isa, const std::vector<StepTuple
   const auto place = [](const Numbers& x) { return Place{x[0], x[1], x[2], x[3]}; };
   std::vector<Step> steps;
   std::vector<Matrix> weights(weight_tensors.size());
-  for (const auto& [head, number, at, attention, is_constant] : given) {
+  for (const auto& [name, head, number, at, attention, is_constant] : given) {
     const auto [key_heads, mask, has_tensors, has_mask, is_causal] = attention;
-    const Step step = steps.emplace_back(Step{static_cast<Op>(head[0]),
+    const Step step = steps.emplace_back(Step{op_named(name),
+                                              head[0],
                                               head[1],
                                               head[2],
-                                              head[3],
                                               number,
                                               place(at[0]),
                                               place(at[1]),
@@ -75,36 +86,13 @@ std::vector<int64_t> run_stage(const Stage& stage, const std::vector<AnyTensor>&
   return stage.run(tensors, batch, tokens, torch_threads(threads));
 }
 
-// Whether these dicts and lists still hold the objects at these addresses, one after another.
-bool are_unchanged(const nb::list& containers, const nb::bytes& addresses) {
-  const char *at = addresses.c_str(), *const end = at + addresses.size();
-  const auto is_next = [&](const PyObject* x) {
-    return at < end && std::memcmp(std::exchange(at, at + sizeof x), &x, sizeof x) == 0;
-  };
-  for (const nb::handle container : containers) {
-    if (PyDict_Check(container.ptr())) {
-      PyObject *key, *value;
-      for (Py_ssize_t place = 0, left = PyDict_Size(container.ptr()); left > 0; --left) {
-        PyDict_Next(container.ptr(), &place, &key, &value);
-        if (!is_next(key) || !is_next(value)) return false;
-      }
-    } else {
-      for (const nb::handle item : container) {
-        if (!is_next(item.ptr())) return false;
-      }
-    }
-    if (!is_next(container.ptr())) return false;
-  }
-  return at == end;
-}
-
 }  // namespace
 
 void bind_stage(nb::module_& module) {
   nb::class_<Stage>(module, "Stage")
       .def("__init__", make_stage, "isa"_a, "steps"_a, "sizes"_a, "layers"_a, "weights"_a)
       .def("run", run_stage, "tensors"_a, "batch"_a, "tokens"_a, "threads"_a);
-  module.def("are_unchanged", are_unchanged, "containers"_a, "addresses"_a);
+  module.attr("OPS") = kOpNames;
 }
 
 }  // namespace attn8

@@ -5,30 +5,10 @@
 
 namespace attn8 {
 
-// attn8/blocks/steps.py lists them in the same order.
 enum class Op {
-  kLinear,  // These two take many tokens at once.
-  kAttend,
-  kLoad,
-  kLoadWeight,
-  kStore,
-  kAppend,  // To a cache, a group for each head.
-  kFill,
-  kCopy,
-  kSqrt,
-  kRsqrt,
-  kTanh,
-  kSigmoid,
-  kSilu,
-  kGelu,
-  kGeluTanh,
-  kRelu,
-  kMean,
-  kNormalize,  // Of each group.
-  kAdd,
-  kSub,
-  kMul,
-  kDiv,
+#define ATTN8_OP(op, name) op,
+#include "core/ops.inc"
+#undef ATTN8_OP
   kCount,
 };
 

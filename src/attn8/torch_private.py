@@ -135,6 +135,9 @@ def is_transformed() -> bool:
     return bool(torch._C._are_functorch_transforms_active())
 
 
+jit_tracing_state: Callable[[], Any] = torch._C._get_tracing_state
+
+
 def is_jit_tracing() -> bool:
     return not torch.compiler.is_compiling() and torch._C._get_tracing_state() is not None
 
@@ -264,51 +267,6 @@ def compile_with_inductor(
     return compile_fx(graph, inputs, config_patches=settings)
 
 
-class SymbolicShapes:
-    """Fake tensors whose sizes are symbols, and the conditions that code has put on those."""
-
-    def __init__(self) -> None:
-        from torch.fx.experimental import symbolic_shapes
-
-        self._library, self._sizes = symbolic_shapes, list[Any]()
-        self._shapes = symbolic_shapes.ShapeEnv()
-        self.mode = torch._subclasses.FakeTensorMode(shape_env=self._shapes)
-
-    def tensor(self, like: torch.Tensor, fixed_axes: int) -> torch.Tensor:
-        """Equal sizes get one symbol. Its last axes may be fixed, as sizes of one always are."""
-        from torch._dynamo.source import ConstantSource
-
-        shape: list[Any] = list(like.shape)
-        for axis, size in enumerate(like.shape[: like.ndim - fixed_axes]):
-            source = ConstantSource(f"size{len(self._sizes) + axis}")
-            symbol = self._shapes.create_symbol(size, source, self._library.DimDynamic.DUCK)
-            shape[axis] = self._shapes.create_symintnode(symbol, hint=size, source=source)
-        self._sizes += shape
-        with self.mode:
-            return torch.empty(shape, dtype=like.dtype, device="cpu")
-
-    def unknown_size(self) -> Any:
-        """Code that branches on it raises."""
-        with self._shapes.ignore_fresh_unbacked_symbols():
-            size = self._shapes.create_unbacked_symint()
-        torch._check(size >= 1)
-        return size
-
-    def test(self) -> Callable[[list[torch.Tensor]], bool]:
-        """Whether tensors, in place of those given so far, would have led the code the same way."""
-        fixed = [(i, x) for i, x in enumerate(self._sizes) if type(x) is int]
-        symbolic = [i for i, x in enumerate(self._sizes) if type(x) is not int]
-        text = self._shapes.produce_guards_expression([self._sizes[i] for i in symbolic])
-        code, names = compile(text or "True", "<guards>", "eval"), self._library.SYMPY_INTERP
-
-        def holds(tensors: list[torch.Tensor]) -> bool:
-            sizes = [size for x in tensors for size in x.shape]
-            given = {"L": {f"t{number}": sizes[i] for number, i in enumerate(symbolic)}}
-            return all(sizes[i] == x for i, x in fixed) and eval(code, names, given)
-
-        return holds
-
-
 def is_compile_shell(module: nn.Module) -> bool:
     """Whether this is what torch.compile(module) returns."""
     return "_orig_mod" in module._modules
@@ -334,21 +292,12 @@ global_forward_hooks = (
     nn.modules.module._global_forward_hooks,
     nn.modules.module._global_forward_pre_hooks,
 )
-# A module's parameters and its buffers.
-tensors_by_name: Callable[[nn.Module], tuple[dict[str, Any], ...]] = attrgetter(
-    "_parameters", "_buffers"
-)
-# All that decides what calling it does, apart from its attributes.
-module_tables: Callable[[nn.Module], tuple[dict[Any, Any], ...]] = attrgetter(
-    "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"
-)
-MODULE_INTERNALS = (*vars(nn.Module()).keys() - {"training"}, REPLICATE)
-
-
-def empty_module(kind: type[nn.Module]) -> nn.Module:
-    module: nn.Module = object.__new__(kind)
-    nn.Module.__init__(module)
-    return module
+# Among a module's attributes: its parameters, buffers and children; its hooks; its compiled call.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+COMPILED_CALL = "_compiled_call_impl"
+# A module's `__call__`, and the method in which that runs hooks and the forward.
+module_calls = {name: vars(nn.Module)[name] for name in ("_wrapped_call_impl", "_call_impl")}
 
 
 def is_replica(module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """Compares a model's fused blocks with its own code around the same 8-bit layers."""
 
+import math
 from contextlib import ExitStack
 from unittest import mock
 
@@ -10,17 +11,28 @@ from architectures import routes, tiny
 from attn8.spec.recipe import LINEAR_NOISE_LIMITS
 
 
-def always_wide():
-    """Tiny layers run in 8 bits too, on 16-bit tokens, whose rounding can hide no fault."""
+def in_8_bits(noise_limit=math.inf):
+    """Tiny layers run in 8 bits too. By default no token is widened."""
     patches = ExitStack()
     patches.enter_context(mock.patch("attn8.weights.decide._FEWEST_PRODUCTS", 0))
     patches.enter_context(mock.patch("attn8.weights.layers._NARROWEST", 16))
-    patches.enter_context(mock.patch.dict(LINEAR_NOISE_LIMITS, auto=0.0))
+    patches.enter_context(mock.patch.dict(LINEAR_NOISE_LIMITS, auto=noise_limit))
     return patches
+
+
+def always_wide():
+    """Every token is multiplied with the floats, so that rounding can hide no fault of a step."""
+    return in_8_bits(0.0)
 
 
 def unfused():
     return mock.patch("attn8.hosts.fusing.call._why_not_now", return_value="for comparison")
+
+
+def _unfused_and_fused(use, model):
+    with unfused():
+        wanted = routes.run(use, attn8.apply(model, linear=True))
+    return wanted, routes.run(use, attn8.apply(model, linear=True))
 
 
 @torch.no_grad()
@@ -30,15 +42,17 @@ def verdict(kind, found):
     model = tiny.build(kind, name, changes)
     uses = routes.uses_of(model, inputs)
     use = uses.get("generate", uses["plain"])
+    try:
+        routes.run(use, model)
+    except Exception:
+        return None  # The model fails so without attn8.
     with always_wide():
-        try:
-            routes.run(use, model)
-        except Exception:
-            return None  # The model fails so without attn8.
-        with unfused():
-            wanted = routes.run(use, attn8.apply(model, linear=True))
-        got = routes.run(use, attn8.apply(model, linear=True))
-    assert routes.error(got, wanted) <= routes.BOUND
+        exact, got = _unfused_and_fused(use, model)
+    assert routes.error(got, exact) <= routes.BOUND
+    with in_8_bits():
+        rounded, got = _unfused_and_fused(use, model)
+    # Both round the same numbers, so they are far closer to each other than to the floats.
+    assert routes.error(got, rounded) <= routes.error(rounded, exact)
     stats = attn8.stats(model)
     if not stats.blocks:
         return "unfused", sorted(stats.unfused)

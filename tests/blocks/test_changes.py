@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,8 +17,8 @@ from torch.nn import functional
 
 import attn8
 from architectures import blocks
-from attn8.blocks import trace
-from attn8.blocks.steps import Op
+from attn8.blocks.passes.lower import Lowering
+from attn8.hosts.patch import patch_of
 from attn8.numerics.metrics import relative_error
 from models import needs_tuned_kernel
 
@@ -205,11 +206,33 @@ def test_code_that_branches_on_a_size_is_traced_again():
     assert attn8.stats(model).blocks == 8
 
 
-def test_wrong_steps_are_never_used(monkeypatch):
-    monkeypatch.setitem(trace.BINARY, "mul", Op.ADD)
-    model = attn8.apply(stack(), linear=True)
-    assert relative_error(model(X), stack()(X)) < 0.02
+@pytest.mark.parametrize("zero", [None, "down.weight", "up.weight"])
+def test_wrong_steps_are_never_used(monkeypatch, zero):
+    def relu_for_gelu(self, node, x):
+        return self._each("relu", node.shape, self._value(x))
+
+    monkeypatch.setattr(Lowering, "_lower_gelu", relu_for_gelu, raising=False)
+    model, plain = stack(), stack()
+    for block in (*model, *plain) if zero else ():
+        block.get_parameter(zero).zero_()
+    assert relative_error(attn8.apply(model, linear=True)(X), plain(X)) < 0.02
     assert attn8.stats(model).unfused == {"its native steps disagreed with its own code": 2}
+
+
+@pytest.mark.parametrize("part", ["norm", "attention", "attention.qkv", "drop"])
+def test_a_hook_unfuses_only_its_block_and_only_for_as_long(part):
+    model, seen = fused(), []
+    with model[0].get_submodule(part).register_forward_hook(lambda *x: seen.append(x[2].shape)):
+        model(X)
+    assert (attn8.stats(model).blocks, attn8.stats(model).unfused) == (3, {"it has a hook": 1})
+    model(X)
+    assert (attn8.stats(model).blocks, [x[:2] for x in seen]) == (5, [(2, 6)])
+
+
+def test_blocks_that_compute_alike_share_their_programs():
+    (text,) = patch_of(fused()).installation.programs
+    assert text.startswith("%0: float32[batch, tokens, 64] = input(0)\n")
+    assert "float32[batch, 2, tokens, 32] = sdpa(" in text
 
 
 @pytest.mark.filterwarnings("ignore:attn8 is idle")
@@ -238,13 +261,36 @@ def test_threads_share_a_model():
     assert not attn8.stats(model).unfused
 
 
+def test_threads_see_a_change_once_it_is_made():
+    """Each has the model to itself in turn, while the others serve and capture."""
+    model, plain, turn = attn8.apply(stack(), linear=True), stack(), threading.Lock()
+
+    @torch.no_grad()
+    def serve(number):
+        model(torch.randn(1 + number % 3, 1 + number, 64))
+        with turn:
+            for each in (model, plain):
+                each[1].options["gain"] = 1.0 + number % 3
+                each[0].norm.weight.fill_(1.0 + number % 2)
+                each[0].down.bias = nn.Parameter(torch.full((64,), number / 20))
+            return relative_error(model(X), plain(X))
+
+    with blocks.always_wide(), ThreadPoolExecutor(4) as pool:
+        assert max(pool.map(serve, range(20))) < 1e-4
+    assert not attn8.stats(model).unfused
+
+
 def test_a_copy_runs_on_its_own_weights_and_a_deleted_model_is_freed():
     model = fused()
     copies, want = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))], model(X)
     weight = weakref.ref(model[0].up.weight.zero_())
-    del model
     gc.collect()
-    assert weight() is None
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
     assert all(torch.equal(x(X), want) and attn8.stats(x).blocks for x in copies)
 
 

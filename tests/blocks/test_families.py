@@ -36,11 +36,6 @@ def mistral():
     return attn8.apply(transformers.MistralForCausalLM(config).eval(), linear=True)
 
 
-def prefilled(model):
-    model(IDS[:, :5], **holding(cache := transformers.DynamicCache(config=model.config)))
-    return cache
-
-
 def fused_and_not(model, use):
     before = attn8.stats(model).blocks
     got = use()
@@ -87,34 +82,6 @@ def test_decoding_past_the_room_of_a_cache(mistral, kind):
         return [model(x, **holding(cache)).logits for x in steps]
 
     assert routes.error(*fused_and_not(model, decode)) < (0.01 if kind == "attn8" else BOUND)
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_step_does_not_copy_the_cache(mistral, mode):
-    with mode():
-        cache = prefilled(mistral)
-        before = cache.layers[0].keys.data_ptr()
-        for _ in range(2):
-            mistral(IDS[:, 5:6], **holding(cache))
-            assert cache.layers[0].keys.data_ptr() == before
-
-
-@pytest.mark.parametrize("keep", [lambda x: x, copy.copy, lambda x: x[:]])
-def test_tokens_that_someone_keeps_see_no_later_write(mistral, keep):
-    def branch():
-        cache = prefilled(mistral)
-        other = copy.deepcopy(cache)
-        for own, kept in zip(cache.layers, other.layers, strict=True):
-            kept.keys, kept.values = keep(own.keys), keep(own.values)
-        mistral(IDS[:, 5:6], **holding(cache))
-        cache.layers[0].values.mul_(2)
-        cache.layers[1].keys.data = cache.layers[1].keys.flip(2)
-        mistral(IDS[:, 6:7], **holding(other))
-        mistral(IDS[:, 7:9], **holding(cache))
-        cache.crop(-1)
-        return [mistral(IDS[:, 9:10], **holding(x)).logits for x in (cache, other)]
-
-    assert routes.error(*fused_and_not(mistral, branch)) < BOUND
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -7,9 +7,11 @@
 //   runner within NAME    the same within a tolerance; each head's outcome follows
 //   runner linear NAME    the same for a linear layer; the number of widened tokens follows
 //   runner encode NAME    the same for coding weights; and decode, for decoding them
+//   runner stage NAME     the same for the steps of a fused block, whose tensors it writes back
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
+#include <limits>
 #include <thread>
 
 #if defined(_WIN32)
@@ -20,6 +22,7 @@
 #include "core/direct.h"
 #include "core/linear.h"
 #include "core/schedule.h"
+#include "core/stage.h"
 #include "guarded.h"
 #include "isa/registry.h"
 #include "products.h"
@@ -147,6 +150,29 @@ void linear_from_stdin(const std::string& command, const std::string& name) {
   std::fwrite(&call.widened, sizeof call.widened, 1, stdout);
 }
 
+template <class Read>
+auto read_list(Read read_one) {
+  std::vector<decltype(read_one())> items;
+  for (int64_t count = read<int64_t>(); count > 0; --count) items.push_back(read_one());
+  return items;
+}
+
+void stage_from_stdin(const std::string& name) {
+  const auto steps = read_list(read<Step>);
+  const auto layers = read_list([] {
+    const Array codes = read_array(), bias = read_array();
+    const float never_widens = std::numeric_limits<float>::infinity();
+    return Linear{CodedMatrix(codes.data, bytes_of(codes)), {}, bias.matrix(0, 0), never_widens};
+  });
+  const auto weights = read_list([] { return read_array().matrix(0, 0); });
+  const auto stored = read_list(read_array);
+  std::vector<Array> tensors = stored;
+  for (Array& x : tensors) x.strides[0] *= x.shape[0] > 1;
+  const Stage stage(find_kernel(name), steps, {read<int>(), 0}, layers, weights);
+  stage.run(tensors, tensors[0].shape[0], tensors[0].shape[2], two_threads());
+  for (const Array& x : stored) std::fwrite(x.data, 1, bytes_of(x), stdout);
+}
+
 }  // namespace
 }  // namespace attn8
 
@@ -162,7 +188,9 @@ int main(int count, char** arguments) {
   }
   const std::string command = arguments[1];
   if (command == "products") return attn8::check_products(arguments[2]) != 0;
-  if (command == "linear" || command == "encode" || command == "decode") {
+  if (command == "stage") {
+    attn8::stage_from_stdin(arguments[2]);
+  } else if (command == "linear" || command == "encode" || command == "decode") {
     attn8::linear_from_stdin(command, arguments[2]);
   } else {
     attn8::attend_from_stdin(command, arguments[2]);

@@ -268,7 +268,7 @@ def test_bad_options_convert_nothing(options):
 )
 def test_bad_bytes_get_a_clear_error(pair, damage, message):
     state = pair[1].state_dict()
-    with pytest.raises(ValueError, match=f"up.weight .*{message}|{message}"):
+    with pytest.raises(ValueError, match=rf"^up\.weight .*{message}"):
         pair[1].load_state_dict(state | {"up.weight": damage(state["up.weight"])})
 
 

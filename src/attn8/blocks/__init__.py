@@ -1,1 +1,1 @@
-"""Fused blocks: tracing one, lowering it to native steps, checking it and running it."""
+"""Fused blocks: a block's code is captured as a graph, lowered by passes, checked, and run."""

@@ -1,174 +1,91 @@
-"""All that a block's code may read, apart from its arguments, and whether that has changed."""
+"""All that a capture has read, apart from its arguments, and whether it would read the same now."""
 
-import dis
-import functools
-import gc
-import struct
-import types
-from collections.abc import Iterable
-from operator import is_
+from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
-from torch import nn
-from torch.nn import functional
 
 from attn8.backends.cpu import _native
-from attn8.blocks.steps import UnfusableError
-from attn8.blocks.trace import PLAIN
-from attn8.torch_private import MODULE_INTERNALS, module_tables
 
-_CONTAINERS = (dict, list, set)
-_CODE = (types.FunctionType, types.BuiltinFunctionType, type)
-_DEEPEST = 4
-# Their code depends on nothing but its arguments and the modules' attributes.
-_TRUSTED = ("torch", "transformers", "kernels", "math", "einops", "typing")
-_EFFECTS = ("print", "open", "input", "globals", "eval", "exec", "__import__")
-_OWN = ("_attn8", "forward", *MODULE_INTERNALS)
+MISSING: Any = object()  # The value of a key that is absent, or of a call that raises.
+
+# Nothing can change these, or be reached through them.
+CONSTANTS = frozenset(
+    [type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range]
+    + [torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo]
+    + [x for x in numpy.sctypeDict.values() if issubclass(x, numpy.number | numpy.bool_)]
+)
 
 
-class Watch:
-    """Dicts and lists that are watched whole, and single names in others."""
+class Guards:
+    """Numbers, text and tuples are compared by value. Any other object must be the same one, and
+    what was read of it has guards of its own."""
 
-    def __init__(self, containers: Iterable[Any], names: Iterable[tuple[Any, str]] = ()) -> None:
-        self._containers = list({id(x): x for x in containers}.values())
-        # They are held so that no other object can take one's address.
-        self._contents = [item for x in self._containers for item in (*_items(x), x)]
-        self._addresses = struct.pack(f"{len(self._contents)}P", *map(id, self._contents))
-        pairs = {(id(space), name): (space, name) for space, name in names}.values()
-        self._spaces, self._names = [x for x, _ in pairs], [x for _, x in pairs]
-        self._values = list(map(dict.get, self._spaces, self._names))
+    def __init__(self) -> None:
+        # How each value was read, of what, with which key, name or arguments, and the value.
+        self._reads: list[tuple[str, Any, Any, Any]] = []
+        self._known: set[tuple[Any, ...]] = set()
+        self._of_cache: list[tuple[Callable[[Any], Any], Any]] = []
 
-    def holds(self) -> bool:
-        return _native.are_unchanged(self._containers, self._addresses) and all(
-            map(is_, map(dict.get, self._spaces, self._names), self._values)
-        )
+    def _note(self, how: str, subject: Any, key: Any, value: Any, known_as: Any = None) -> Any:
+        if (own := known_as or (how, id(subject), key)) not in self._known:
+            self._known.add(own)
+            self._reads.append((how, subject, key, value))
+        return value
 
+    def look_up(self, table: dict[Any, Any], key: Any) -> Any:
+        return self._note("key", table, key, dict.get(table, key, MISSING))
 
-def _items(container: Any) -> list[Any]:
-    if isinstance(container, dict):  # In the order of its storage, as the native check goes.
-        return [x for pair in dict.items(container) for x in pair]
-    return list(container)
+    def length(self, table: dict[Any, Any]) -> int:
+        return self._note("length", table, None, dict.__len__(table))  # type: ignore[no-any-return]
 
+    def type_of(self, x: Any) -> type:
+        return self._note("type", x, None, type(x))  # type: ignore[no-any-return]
 
-def attributes(module: nn.Module) -> dict[str, Any]:
-    """Those of the user's or the host's own."""
-    return {name: x for name, x in vars(module).items() if name not in _OWN}
+    def dict_of(self, x: Any) -> dict[str, Any]:
+        return self._note("dict", x, None, object.__getattribute__(x, "__dict__"))  # type: ignore[no-any-return]
 
+    def field(self, x: Any, name: str) -> Any:
+        """Of a function, a cell or a class, which no Python code computes."""
+        try:
+            value = getattr(x, name)
+        except ValueError:  # The cell is empty.
+            value = MISSING
+        return self._note("attribute", x, name, value)
 
-def containers_of(module: nn.Module) -> list[Any]:
-    found = [vars(module), *module_tables(module)]
-    for value in attributes(module).values():
-        frozen(value, found)
-    return found
+    def ask(self, function: Callable[..., Any], *args: Any) -> Any:
+        """The function is called again for each check, so it must change nothing."""
+        value = MISSING
+        try:
+            return (value := function(*args))
+        finally:
+            self._note("call", function, args, value, (function, *map(id, args)))
 
+    def ask_of_cache(self, function: Callable[[Any], Any], cache: Any) -> Any:
+        """The same, of whichever cache a call brings."""
+        self._of_cache.append((function, value := function(cache)))
+        return value
 
-def frozen(value: Any, containers: list[Any], depth: int = 0) -> Any:
-    """A hashable copy, by which blocks of one kind are known. Notes the containers on its way."""
-    if type(value) in PLAIN or isinstance(value, _CODE):
-        return type(value), value
-    if isinstance(value, nn.Module) and not any(module_tables(value)):  # It stands for a function.
-        containers += [vars(value), *module_tables(value)[3:]]
-        own = attributes(value) | {"forward": vars(value).get("forward")}
-        return type(value), frozen(own, [], depth + 1)
-    if depth < _DEEPEST and not isinstance(value, torch.Tensor | nn.Module | types.ModuleType):
-        is_a_container = isinstance(value, (*_CONTAINERS, tuple))
-        if (inner := value if is_a_container else getattr(value, "__dict__", None)) is not None:
-            containers += [inner] * (not isinstance(inner, tuple))
-            return type(value), *(frozen(x, containers, depth + 1) for x in _items(inner))
-    return id(value)
+    def close(self) -> None:
+        """From now on, `hold` says whether all would be read the same."""
+        self._known.clear()
+        self._reads.sort(key=lambda read: (read[0], id(read[1])))  # For the CPU's caches.
+        self.hold = _native.Reads(self._reads, MISSING).are_unchanged
 
+    def hold_for(self, cache: Any) -> bool:
+        for function, value in self._of_cache:  # noqa: SIM110  A generator takes longer.
+            if function(cache) != value:
+                return False
+        return True
 
-def watch_code(modules: Iterable[nn.Module]) -> Watch:
-    """The classes of these modules, and the globals that their forward can reach.
-
-    Raises for code whose effects a trace would miss.
-    """
-    spaces: list[Any] = []
-    names: list[tuple[Any, str]] = []
-    seen: set[tuple[int, int]] = set()
-
-    def follow(function: Any, owner: type) -> None:
-        if isinstance(function, nn.Module):
-            function = type(function).forward
-        function = getattr(function, "__func__", None) or getattr(function, "fget", function)
-        if isinstance(function, functools.partial):
-            function = function.func
-        if not isinstance(function, types.FunctionType) or (id(function), id(owner)) in seen:
-            return
-        seen.add((id(function), id(owner)))
-        home = function.__globals__.get("__name__", "")
-        is_trusted, used = home.partition(".")[0] in _TRUSTED, _names_in(function.__code__)
-        cells = [x.cell_contents for x in function.__closure__ or () if _is_filled(x)]
-        if not is_trusted:
-            _refuse_effects(function, used, cells)
-        reached = cells + [
-            vars(x)[y] for x in owner.__mro__ if x is not nn.Module for y in used & vars(x).keys()
-        ]
-        if not is_trusted or ".models." in home or home.startswith("torch.nn.modules"):
-            for space in (function.__globals__, vars(functional)):
-                names.extend((space, name) for name in used & space.keys())
-            own = [function.__globals__[name] for name in used & function.__globals__.keys()]
-            reached += own
-            if not is_trusted:
-                spaces.extend(
-                    _namespace(x) for x in own if isinstance(x, type) and not _is_trusted(x)
-                )
-        for each in reached:
-            follow(each, owner)
-
-    for kind in dict.fromkeys(map(type, modules)):
-        spaces += [_namespace(x) for x in kind.__mro__ if x not in (nn.Module, object)]
-        for name in ("forward", "__call__"):
-            follow(next((vars(x)[name] for x in kind.__mro__[:-2] if name in vars(x)), None), kind)
-    for module in modules:
-        for value in attributes(module).values():
-            follow(value, type(module))
-    return Watch(spaces, names)
+    def keep_a_replaced_object(self) -> bool:
+        """Whether they are all that may keep a weight or a module alive."""
+        reads = [read for read in self._reads if _is_object(read[3])]
+        return not _native.Reads(reads, MISSING).are_unchanged()
 
 
-def _refuse_effects(function: types.FunctionType, used: set[str], cells: list[Any]) -> None:
-    codes = _codes_in(function.__code__)
-    steps = [step for code in codes for step in dis.get_instructions(code)]
-    loaded = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
-    values = [function.__globals__[name] for name in loaded & function.__globals__.keys()]
-    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    free = function.__code__.co_freevars
-    if (
-        any(x.opname in ("STORE_GLOBAL", "IMPORT_NAME") for x in steps)
-        or any(x.opname == "STORE_DEREF" and x.argval in free for x in steps)
-        or loaded.intersection(_EFFECTS)
-        or not all(map(_is_constant, values + defaults))
-        or not all(isinstance(x, _CODE) or _is_trusted(x) for x in cells)
-    ):
-        raise UnfusableError(f"{function.__qualname__} reads or writes state outside the block")
-
-
-def _is_constant(x: Any) -> bool:
-    if isinstance(x, tuple):
-        return all(map(_is_constant, x))
-    is_own_code = isinstance(x, types.FunctionType | type)
-    return type(x) in PLAIN or is_own_code or _is_trusted(x)
-
-
-def _is_trusted(x: Any) -> bool:
-    home = x.__name__ if isinstance(x, types.ModuleType) else isinstance(x, _CODE) and x.__module__
-    return bool(home) and str(home).partition(".")[0] in _TRUSTED
-
-
-def _is_filled(cell: types.CellType) -> bool:
-    return bool(gc.get_referents(cell))
-
-
-def _codes_in(code: types.CodeType) -> list[types.CodeType]:
-    inner = (x for x in code.co_consts if isinstance(x, types.CodeType))
-    return [code, *(x for each in inner for x in _codes_in(each))]
-
-
-def _names_in(code: types.CodeType) -> set[str]:
-    return {name for each in _codes_in(code) for name in each.co_names}
-
-
-def _namespace(kind: type) -> Any:
-    """The dict behind a class's read-only view of it."""
-    return gc.get_referents(vars(kind))[0]
+def _is_object(x: Any) -> bool:
+    if type(x) is tuple:
+        return any(map(_is_object, x))
+    return x is not MISSING and type(x) not in CONSTANTS

@@ -1,223 +1,120 @@
-"""Runs a program on one block's weights."""
+"""Runs a program on one block's operands."""
 
 import functools
 from collections.abc import Callable
-from operator import attrgetter
+from operator import itemgetter
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from attn8.backends.cpu import _native, machine
-from attn8.backends.cpu.backend import capsule
+from attn8.backends.cpu import machine
+from attn8.blocks.graph import BATCH, TOKENS
+from attn8.blocks.guards import CONSTANTS
 from attn8.blocks.program import Program, Stage
-from attn8.blocks.steps import ALL_TOKENS, BATCH, TOKENS, Call, Op, Register, UnfusableError, View
-from attn8.blocks.trace import PLAIN
+from attn8.blocks.steps import (
+    ALL_TOKENS,
+    AttentionOperands,
+    LinearOperands,
+    PythonCall,
+    Register,
+    View,
+)
+from attn8.blocks.weights import Weights
 from attn8.dispatch import record
-from attn8.dispatch.caller import Caller
 from attn8.dispatch.decide import TOO_FEW_QUERIES
 from attn8.intercept.handler import Handler
-from attn8.spec.recipe import LINEAR_NOISE_LIMITS
-from attn8.torch_private import is_unwritten, storage_address
-from attn8.weights.coded import CodedWeight
-from attn8.weights.decide import WRITABLE_BY_OTHERS
-from attn8.weights.format import DTYPES, Form
-from attn8.weights.mirror import Mirror
+from attn8.weights.format import Form
 
 Getter = Callable[[list[Any]], Any]
-
-_shape_and_type, _codes = attrgetter("shape", "dtype"), attrgetter("codes")
-
-
-class Layer:
-    """A linear layer of a block, by the module that holds its weight and bias."""
-
-    def __init__(
-        self, weight: Tensor, bias: Tensor | None, transposed: bool, precision: str, caller: Caller
-    ) -> None:
-        self.weight, self.bias, self.transposed = weight, bias, transposed
-        self.precision, self.caller = precision, caller
-        self.form = Form.of(weight, transposed, False)
-
-
-class Weights:
-    """Where the numbers of one block lie. Native stages hold only their addresses."""
-
-    def __init__(self, layers: dict[str, Layer], others: dict[str, Tensor]) -> None:
-        self.layers, self._others, self.isa = layers, others, machine.selected()
-        self._coded = [x.weight for x in layers.values() if type(x.weight) is CodedWeight]
-        self._mirrored = [x.weight for x in layers.values() if type(x.weight) is not CodedWeight]
-        self._held = {name: _codes_of(layer) for name, layer in layers.items()}
-        biases = [x.bias for x in layers.values() if x.bias is not None]
-        self._plain = [*self._mirrored, *biases, *others.values()]
-        self._storages = [x.untyped_storage() for x in (*self._plain, *map(_codes, self._coded))]
-        if {*self._storages[: len(self._mirrored)]} & {*self._storages[len(self._mirrored) :]}:
-            raise UnfusableError("its weights share memory with its biases")
-        self._layout, self._changes = self._read(), Mirror.changes
-        self._stages: dict[Stage, tuple[Any, list[Caller]]] = {}
-
-    def _read(self) -> list[Any]:
-        tensors = [*self._plain, *map(_codes, self._coded)]
-        return [
-            *map(storage_address, tensors),
-            *map(Tensor.storage_offset, tensors),
-            *map(Tensor.stride, tensors),
-            *map(_shape_and_type, self._plain + self._coded),
-        ]
-
-    def are_current(self) -> bool:
-        return (
-            self._read() == self._layout
-            and all(map(is_unwritten, self._mirrored))
-            and (self._changes == Mirror.changes or self._have_the_same_codes())
-            and self.isa == machine.selected()
-        )
-
-    def _have_the_same_codes(self) -> bool:
-        """Another use of a weight may have noticed a write, and marked it again."""
-        changes = Mirror.changes
-        for name, layer in self.layers.items():
-            if type(layer.weight) is not CodedWeight:
-                entry = Mirror.entry(layer.weight, layer.form, False)
-                if entry is None or entry.codes is not self._held[name][0]:
-                    return False
-        self._changes = changes
-        return True
-
-    def bound(self, stage: Stage) -> tuple["_native.Stage", list[Caller]]:
-        """The stage on these weights, and the counts of its linear layers."""
-        if stage not in self._stages:
-            layers = [
-                (*map(capsule, (*self._held[name], x.bias)), LINEAR_NOISE_LIMITS[x.precision])
-                for name in stage.layers
-                for x in [self.layers[name]]
-            ]
-            weights = [capsule(self._others[name].detach().view(-1)) for name in stage.weights]
-            native = _native.Stage(self.isa, stage.steps, stage.sizes, layers, weights)  # type: ignore[arg-type]
-            self._stages[stage] = native, [self.layers[name].caller for name in stage.layers]
-        return self._stages[stage]
-
-
-def _codes_of(layer: Layer) -> tuple[Tensor, Tensor | None]:
-    weight, bias = layer.weight, layer.bias
-    is_plain = bias is None or (type(bias) is nn.Parameter and bias.shape == layer.form[:1])
-    if not (
-        is_plain and weight.is_cpu and weight.dtype in DTYPES and (bias is None or bias.is_cpu)
-    ):
-        raise UnfusableError("a linear layer is not plain floats on the CPU")
-    if type(weight) is CodedWeight:
-        codes = weight.matrix_codes(layer.transposed)
-        if codes is None or weight.form.centred:
-            raise UnfusableError("a weight was coded for another use")
-        return codes, None
-    if (entry := Mirror.entry(weight, layer.form, False)) is None:
-        raise UnfusableError(WRITABLE_BY_OTHERS)
-    return entry.codes, entry.floats
-
-
-class Running:
-    """What the calls of a block see: its modules and their handlers, and this call's cache."""
-
-    __slots__ = ("cache", "handlers", "index", "modules")
-
-    def __init__(
-        self, modules: dict[str, Any], handlers: dict[str, Handler], index: Any, cache: Any
-    ) -> None:
-        self.modules, self.handlers, self.index, self.cache = modules, handlers, index, cache
 
 
 class Runner:
     """A program, with the lookups of its arguments worked out."""
 
-    def __init__(self, program: Program, first: int) -> None:
-        """`first` is the register whose first axis is the batch."""
-        self._stored, self._first, self._size = program.stored, first, program.registers
+    def __init__(self, program: Program, hidden: int) -> None:
+        """`hidden` is the place of the hidden states among the operands."""
+        self.program, self._hidden = program, hidden
         self._parts: list[tuple[Any, Any]] = [
-            (x, [self._getter(y) for y in x.arguments] if isinstance(x, Call) else None)
+            (x, self._getter(x.arguments) if isinstance(x, PythonCall) else None)
             for x in program.parts
         ]
-        self._conditions = [x for x in self._parts if x[1] is not None and x[0].is_ready]
+        self._conditions = [(x.function, self._getter(x.arguments)) for x in program.conditions]
         self._result = self._getter(program.result)
 
     def _getter(self, nest: Any) -> Getter:
         if isinstance(nest, Register):
-            return lambda registers: registers[nest.number]
+            return itemgetter(nest.number)
         if isinstance(nest, View):
-            return functools.partial(
-                _view, self._stored[nest.value.slot, nest.dtype], *nest.value[1:]
-            )
+            register = self.program.stored[nest.value.slot, nest.dtype]
+            return functools.partial(_view, register.number, *nest.value[1:])
         if _is_constant(nest):
             return lambda _: nest
         if type(nest) is dict:
             own = {key: self._getter(x) for key, x in nest.items()}
             return lambda registers: {key: get(registers) for key, get in own.items()}
-        if type(nest) in (tuple, list):
-            kind, items = type(nest), [*map(self._getter, nest)]
-            return lambda registers: kind([get(registers) for get in items])
-        return lambda registers: nest.at_run_time(registers[-1])
+        kind, items = type(nest), [*map(self._getter, nest)]
+        return lambda registers: kind([get(registers) for get in items])
 
-    def is_ready(self, tensors: list[Tensor], running: Running) -> bool:
-        registers = [*tensors, running]
-        for call, getters in self._conditions:
-            if not call.is_ready(running, *[get(registers) for get in getters]):
+    def is_ready(self, operands: list[Any]) -> bool:
+        for function, arguments in self._conditions:  # noqa: SIM110  A generator takes longer.
+            if not function(*arguments(operands)):
                 return False
         return True
 
-    def run(self, tensors: list[Tensor], weights: Weights, running: Running, counts: bool) -> Any:
-        registers: list[Any] = [*tensors, *[None] * (self._size - len(tensors)), running]
-        first = tensors[self._first]
-        batch, threads = first.shape[0], machine.threads()
-        for part, getters in self._parts:
-            if getters is not None:
-                results = part.function(running, *[get(registers) for get in getters])
+    def run(self, operands: list[Any], weights: Weights, counts: bool = True) -> Any:
+        """The operands are the call's tensors, its cache, and what is bound to the graph."""
+        registers = operands + [None] * (self.program.registers - len(operands))
+        hidden = operands[self._hidden]
+        batch, threads = hidden.shape[0], machine.threads()
+        for part, arguments in self._parts:
+            if arguments is not None:
+                results = part.function(*arguments(registers))
                 for register, result in zip(part.results, results, strict=False):
                     registers[register.number] = result
                 continue
             tokens = registers[part.sequence.number].shape[1]
             for number, width, dtype in part.outputs:
-                registers[number] = first.new_empty((batch, tokens, width), dtype=dtype)
-            given = [to_dlpack(registers[number]) for number in part.tensors]
+                registers[number] = hidden.new_empty((batch, tokens, width), dtype=dtype)
+            given = [to_dlpack(registers[number]) for (number,) in part.tensors]
             native, callers = weights.bound(part)
             widened = native.run(given, batch, tokens, threads)
             if counts:
-                _count(part, callers, running)
+                for caller in callers:
+                    caller.linear_calls += 1
+                for number in part.handlers:
+                    if (handler := registers[number]) is not None:
+                        record.count_short(_short_reason(handler), handler.caller)
                 if record.recorders.open:
-                    _record(part, weights, running, registers, (batch, tokens), widened)
+                    _record(part, weights.isa, registers, (batch, tokens), widened)
         return self._result(registers)
 
 
 def _is_constant(nest: Any) -> bool:
     """A list or a dict is not, since its receiver may change it."""
-    return all(map(_is_constant, nest)) if type(nest) is tuple else type(nest) in PLAIN
+    return all(map(_is_constant, nest)) if type(nest) is tuple else type(nest) in CONSTANTS
 
 
 def _short_reason(handler: Handler) -> str:
     return record.BY_CHOICE if handler.method.precision == "exact" else TOO_FEW_QUERIES
 
 
-def _count(stage: Stage, callers: list[Caller], running: Running) -> None:
-    for caller in callers:
-        caller.linear_calls += 1
-    for name in stage.attending:
-        if (handler := running.handlers.get(name)) is not None:
-            record.count_short(_short_reason(handler), handler.caller)
-
-
 def _record(
-    stage: Stage, weights: Weights, running: Running, registers: list[Any], size: tuple[int, int],
-    widened: list[int],
-) -> None:  # fmt: skip
+    stage: Stage, isa: str, registers: list[Any], size: tuple[int, int], widened: list[int]
+) -> None:
     batch, tokens = size
     for step in stage.noted:
-        if step.op is Op.LINEAR:
-            layer = weights.layers[step.name]
-            shapes = (1, 1, batch * tokens, step.width), (1, 1, *layer.form[:2]), ()
-            how = "cpu", layer.precision, None, weights.isa
-            count = widened[stage.layers.index(step.name)]
-            record.note(record.Call(*how, *shapes, layer.caller.name, "linear", count))
-        elif (handler := running.handlers.get(step.name.module)) is not None:
-            keys = [registers[x.number] for x in step.name.tensors]
-            keys = keys or [(batch, step.name.key_heads, tokens, step.width)] * 2
+        if isinstance(own := step.uses, LinearOperands):
+            precision, caller = registers[own.setting.number]
+            form = Form.of(registers[own.weight.number], own.transposed, False)
+            shapes = (1, 1, batch * tokens, step.width), (1, 1, *form[:2]), ()
+            count = widened[stage.layers.index(own)]
+            record.note(
+                record.Call("cpu", precision, None, isa, *shapes, caller.name, "linear", count)
+            )
+        elif isinstance(own, AttentionOperands) and (handler := registers[own.handler.number]):
+            keys = [registers[x.number] for x in own.tensors]
+            keys = keys or [(batch, own.key_heads, tokens, step.width)] * 2
             operands = (batch, step.groups, tokens, step.width), *keys
             tolerance = handler.method.tolerance
             record.record_exact(_short_reason(handler), operands, handler.caller, tolerance)

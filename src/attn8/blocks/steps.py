@@ -1,33 +1,21 @@
-"""What a traced block is made of: steps on each token's numbers, and calls between them."""
+"""What a graph is lowered to: native steps on each token's numbers, and Python between them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
+from attn8.blocks.graph import BATCH, TOKENS, Shape
 
-class UnfusableError(Exception):
-    """Says why a block keeps its own forward."""
-
-
-# csrc/core/steps.h lists them in the same order.
-Op = IntEnum(
-    "Op",
-    "LINEAR ATTEND LOAD LOAD_WEIGHT STORE APPEND FILL COPY SQRT RSQRT TANH SIGMOID "
-    "SILU GELU GELU_TANH RELU MEAN NORMALIZE ADD SUB MUL DIV",
-    start=0,
-)
-
-# An axis of tokens is one of these. Any other is its size and stride among a token's numbers.
-BATCH, TOKENS, ALL_TOKENS = "batch", "tokens", "batch and tokens"
+# An axis of tokens is BATCH, TOKENS or this. Any other is its size and stride in a token's row.
+ALL_TOKENS = "batch and tokens"
 Axis = str | tuple[int, int]
 
 
 class Register(NamedTuple):
-    """A tensor of a running block: an argument, or the result of a call or a stage."""
+    """One of a running block's operands, or the result of a stage or of a Python call."""
 
     number: int
 
@@ -50,25 +38,37 @@ class Value(NamedTuple):
     offset: int = 0
 
     @classmethod
-    def dense(cls, slot: Slot, axes: list[Any]) -> "Value":
-        """Of axes that are tokens or sizes."""
-        sizes = [1 if isinstance(x, str) else x for x in axes]
-        own = [x if isinstance(x, str) else (x, prod(sizes[i + 1 :])) for i, x in enumerate(axes)]
-        return cls(slot, tuple(own))
-
-    @property
-    def features(self) -> list[tuple[int, int]]:
-        return [x for x in self.axes if not isinstance(x, str) and x[0] > 1]
-
-    @property
-    def width(self) -> int:
-        return prod(size for size, _ in self.features)
+    def dense(cls, slot: Slot, shape: Shape, offset: int = 0) -> "Value":
+        axes: list[Axis] = []
+        for place, dim in enumerate(shape):
+            if isinstance(dim, int):
+                axes.append((dim, width_of(shape[place + 1 :])))
+            elif BATCH in dim.names:
+                axes.append(BATCH if len(dim.names) == 1 else ALL_TOKENS)
+            else:
+                axes.append(TOKENS)
+        return cls(slot, tuple(axes), offset)
 
     @property
     def is_dense(self) -> bool:
         """Whether a token's numbers lie side by side, in order."""
-        own = self.features
+        own = [x for x in self.axes if not isinstance(x, str) and x[0] > 1]
         return all(x[1] == prod(size for size, _ in own[i + 1 :]) for i, x in enumerate(own))
+
+    def channels(self, axis: int) -> tuple[int, int]:
+        own = self.axes[axis]
+        assert not isinstance(own, str)
+        return own
+
+    def narrowed(self, axis: int, start: int, size: int, step: int = 1) -> "Value":
+        axes, stride = list(self.axes), self.channels(axis)[1]
+        axes[axis] = size, stride * step
+        return Value(self.slot, tuple(axes), self.offset + start * stride)
+
+
+def width_of(shape: Shape) -> int:
+    """The numbers of one token."""
+    return prod(dim for dim in shape if isinstance(dim, int))
 
 
 class Operand(NamedTuple):
@@ -78,15 +78,32 @@ class Operand(NamedTuple):
     stride: int = 1
 
 
+class LinearOperands(NamedTuple):
+    weight: Register
+    bias: Register | None
+    transposed: bool
+    setting: Register  # Its precision, and who counts its calls.
+
+
+class AttentionOperands(NamedTuple):
+    """What a step of attention needs, apart from its slots."""
+
+    handler: Register
+    key_heads: int
+    tensors: tuple[Register, ...]  # Its keys and values, unless they are slots too.
+    mask: Register | None
+    is_causal: bool
+
+
 @dataclass(eq=False)
 class Step:
-    op: Op
+    op: str  # One of those in csrc/core/ops.inc.
     out: Operand | None
     inputs: tuple[Operand, ...] = ()
     groups: int = 1
     width: int = 1
     number: float = 0.0
-    name: Any = None  # Of its layer or weight, the register that it uses, or an Attending.
+    uses: Register | LinearOperands | AttentionOperands | None = None
 
     @property
     def slots(self) -> list[Slot]:
@@ -98,34 +115,25 @@ class Step:
 
     @property
     def takes_many_tokens(self) -> bool:
-        return self.op in (Op.LINEAR, Op.ATTEND)
-
-
-class Attending(NamedTuple):
-    """What a step of attention needs, apart from its slots."""
-
-    module: str
-    key_heads: int
-    tensors: tuple[Register, ...]  # Its keys and values, unless they are slots too.
-    mask: Register | None
-    is_causal: bool
+        return self.op in ("linear", "attend")
 
 
 class View(NamedTuple):
-    """A value that a call or the block's caller needs as a tensor."""
+    """A value that a Python call or the block's caller needs as a tensor."""
 
     value: Value
     dtype: torch.dtype
 
 
 @dataclass(eq=False)
-class Call:
-    """Python that runs between stages. It gets the running block, and then these arguments."""
-
+class PythonCall:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]  # Nests of constants, registers and views.
     results: list[Register]
-    # What can stand for it within one stage: steps, and calls that may run before all steps.
-    inline: "list[Step | Call] | None" = None
-    # Of such a call: whether it can run now. It gets the same arguments, and changes nothing.
-    is_ready: Callable[..., bool] | None = None
+
+
+class Lowered(NamedTuple):
+    items: list[Step | PythonCall]
+    conditions: list[PythonCall]  # They change nothing, and say whether it can run now.
+    result: Any
+    registers: int

@@ -114,8 +114,9 @@ def _update(root: nn.Module, prefix: str, installation: Installation) -> None:
         is_own = patch is not None and patch.installation is installation
         caller = old.caller if old and is_own and old.caller.name == name else None
         handler = installation.make_handler(method, caller or Caller(name, installation.notices))
-        if patch and caller and (patch.is_root or _fits(patch, role, module)):
-            patch.role, patch.handler = role, old if old and old.method == method else handler
+        is_same = old is not None and old.method == method
+        if patch and caller and (patch.is_root or (is_same and _fits(patch, role, module))):
+            patch.role, patch.handler = role, old if is_same else handler
             if patch.is_root:
                 runner_of(patch, module)
             continue

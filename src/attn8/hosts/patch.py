@@ -33,7 +33,7 @@ class Installation:
     policy: Policy
     notices: Notices
     make_handler: Callable[[Method, Caller], Handler] = Handler
-    kinds: dict[Any, Any] = field(default_factory=dict)  # Of its fused blocks.
+    programs: dict[str, Any] = field(default_factory=dict)  # Which its fused blocks share.
 
 
 class Role(NamedTuple):
@@ -109,6 +109,9 @@ class Target:
         self.state: dict[str, Any] = {}  # A runner's, which may refer to the attributes.
         self._module = weakref.ref(module, functools.partial(_let_go, self._attributes, self.state))
 
+    def is_alive(self) -> bool:
+        return self._module() is not None
+
     def module(self) -> Any:
         module = self._module()
         if module is None:
@@ -169,3 +172,9 @@ def has_own_forward(module: nn.Module) -> bool:
     if patch is not None and patch.wraps(module):
         return patch.replaced is not None
     return "forward" in vars(module)
+
+
+def without_patch(module: nn.Module) -> dict[str, Any]:
+    """Its attributes, less those that attn8 has given it."""
+    own = (Patch, Wrapper, Target)
+    return {name: x for name, x in vars(module).items() if not issubclass(type(x), own)}

@@ -4,7 +4,6 @@ The fused layer ignores overridden methods and replaced parts, and reads any mas
 The fused encoder zeroes its padding. attn8 needs the unfused path, but must give what torch would.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from attn8.backends.cpu import NO_KERNELS
-from attn8.blocks.steps import UnfusableError
+from attn8.blocks.errors import UnfusableError
 from attn8.dispatch.caller import this_thread
 from attn8.dispatch.record import BY_CHOICE, note_short
 from attn8.hosts.patch import Forward, handler_of, has_own_forward
@@ -100,18 +99,15 @@ def is_plain_self_attention(module: Any) -> bool:
     )
 
 
-def projections(module: Any) -> dict[str, tuple[Tensor, Tensor | None]]:
-    """The weights and biases that `self_attention` multiplies with."""
-    return {
-        "in_proj": (module.in_proj_weight, module.in_proj_bias),
-        "out_proj": (module.out_proj.weight, module.out_proj.bias),
-    }
+def projections(module: Any) -> dict[str, Tensor]:
+    """The weights that `self_attention` multiplies with."""
+    return {"in_proj": module.in_proj_weight, "out_proj": module.out_proj.weight}
 
 
 def self_attention(
-    module: Any, name: str, linear: Callable[[str, Tensor], Tensor], query: Tensor, key: Tensor,
-    value: Tensor, key_padding_mask: Any = None, need_weights: bool = True, attn_mask: Any = None,
-    average_attn_weights: bool = True, is_causal: bool = False,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, key_padding_mask: Any = None,
+    need_weights: bool = True, attn_mask: Any = None, average_attn_weights: bool = True,
+    is_causal: bool = False,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """nn.MultiheadAttention with its projections apart, for a fused block. Masks have four axes."""
     if (
@@ -122,11 +118,12 @@ def self_attention(
         raise UnfusableError("its nn.MultiheadAttention is not plain self-attention, batch first")
     if (attn_mask is None and is_causal) or (attn_mask is not None and attn_mask.ndim != 4):
         raise UnfusableError("its nn.MultiheadAttention has a mask")
-    parts = linear(f"{name}.in_proj", query).chunk(3, -1)
+    parts = functional.linear(query, module.in_proj_weight, module.in_proj_bias).chunk(3, -1)
     q, k, v = (x.unflatten(-1, (module.num_heads, -1)).transpose(1, 2) for x in parts)
     dropout = module.dropout * module.training
     out = functional.scaled_dot_product_attention(q, k, v, attn_mask, dropout)
-    return linear(f"{name}.out_proj", out.transpose(1, 2).flatten(2)), None
+    merged, last = out.transpose(1, 2).flatten(2), module.out_proj
+    return functional.linear(merged, last.weight, last.bias), None
 
 
 def with_one_mask(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Any] | None:

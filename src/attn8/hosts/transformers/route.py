@@ -25,6 +25,7 @@ from attn8.spec.method import Method
 from attn8.torch_private import mode_count
 
 NAME = "attn8"
+CHECKED = "_attn8_checked"  # On the copy of a module whose block is being checked: its attention.
 # A config keeps one of these only if it was edited by hand. No check has then run, so the model
 # gets what all models take: eager's masks and eager's meaning.
 _unchecked_names: list[str] = []
@@ -49,8 +50,8 @@ def route(
     name: str, host: Callable[..., Any], is_eager: bool, /, module: Any, *args: Any, **kwargs: Any
 ) -> Any:
     handler = handler_of(module)
-    if handler is None and (traced := getattr(module, "__dict__", {}).get("_attn8_attend")):
-        return traced(name, host, is_eager, args, kwargs)  # Its block is being fused.
+    if handler is None and (checked := getattr(module, "__dict__", {}).get(CHECKED)):
+        return checked(host, module, args, kwargs)
     if len(args) == 4 and type(args[1]) is CachedTensor:
         args[1].reading.queries = args[0], kwargs.get("scaling")
     if name in _unchecked_names:

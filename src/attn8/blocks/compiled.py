@@ -1,0 +1,28 @@
+"""The order of the passes, and the two programs that a graph gives."""
+
+from typing import NamedTuple
+
+from attn8.blocks.errors import UnfusableError
+from attn8.blocks.graph import Graph
+from attn8.blocks.passes.attention import match_attention
+from attn8.blocks.passes.inline import lowered_inline
+from attn8.blocks.passes.lower import Lowering
+from attn8.blocks.passes.simplify import decomposed, without_dead_nodes
+from attn8.blocks.passes.stages import in_stages
+from attn8.blocks.run import Runner
+
+
+class Compiled(NamedTuple):
+    staged: Runner  # With attention and the cache's updates in Python, for any call.
+    whole: Runner | None  # As one native call, for few tokens.
+
+
+def compiled(graph: Graph, hidden: int) -> Compiled:
+    """`hidden` is the place of the hidden states among the operands."""
+    operands = sum(node.op in ("input", "cache", "bound") for node in graph.nodes)
+    graph = decomposed(without_dead_nodes(match_attention(graph)))
+    if not any(node.op == "linear" for node in graph.nodes):
+        raise UnfusableError("its linear layers stay float")
+    staged = Runner(in_stages(Lowering(graph, operands).run()), hidden)
+    inline = lowered_inline(graph, operands)
+    return Compiled(staged, inline and Runner(in_stages(inline), hidden))

@@ -1,0 +1,1 @@
+"""From a captured graph to a program. Each pass has one purpose, and sees no weight's values."""
