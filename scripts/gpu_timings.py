@@ -220,7 +220,7 @@ def linears() -> Stage:
         }
         with backend.running_on(DEVICE):
             figures = beside_the_first(arms)
-            plan = linear.Plan(product, target)
+            plan = linear.LinearPlan(product, target)
             launches = plan.launches(product)[2]
             plan.launcher.load(launches, lambda: plan.trial(product))
             return figures | kernel_times(plan.launcher, launches, arms["int8"])

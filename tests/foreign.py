@@ -86,7 +86,7 @@ def attend_problem(isa, problem, out, lse, *more):
     return attend(isa, problem.precision, tensors, settings, out, lse, *more)
 
 
-class Call:
+class AttentionCall:
     """Stands in for the extension's class."""
 
     def __init__(self, isa, problem):
@@ -127,7 +127,7 @@ def run_on(isa, monkeypatch):
         settings = scale, softcap, left, right, bottom_right, False
         return attend(isa, "auto", tensors, settings, out, lse, "pages", key_pages + value_pages)[0]
 
-    monkeypatch.setattr(backend, "_call", lambda problem: Call(isa, problem))
+    monkeypatch.setattr(backend, "_call", lambda problem: AttentionCall(isa, problem))
     for name, stand_in in {"Page": page, "PageTable": table, "attend_pages": attend_pages}.items():
         monkeypatch.setattr(_native, name, stand_in)
 

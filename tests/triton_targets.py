@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from attn8.backends.triton.kernels.arguments import TILE
-from attn8.backends.triton.launch import Plan
+from attn8.backends.triton.launch import AttentionPlan
 from attn8.backends.triton.tiles import Target
 
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
@@ -127,7 +127,7 @@ class Kernel:
 
 
 def launches(problem, target):
-    plan = Plan(problem, target)
+    plan = AttentionPlan(problem, target)
     return plan, plan.launches(problem)[1]
 
 

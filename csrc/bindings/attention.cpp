@@ -56,15 +56,17 @@ void make_precision(Precision* precision, const NamedRecipe& usual, int64_t fewe
 }
 
 // A checked problem, with the tensors that it points into.
-class Call {
+class AttentionCall {
  public:
-  Call(const std::string& isa, const Precision& precision, Tensor query, Tensor key, Tensor value,
-       std::optional<Encoding> query_encoding, std::optional<Encoding> key_encoding,
-       std::optional<Encoding> value_encoding, double scale, float softcap,
-       std::optional<Tensor> mask, std::optional<Tensor> sinks, std::optional<int64_t> left,
-       std::optional<int64_t> right, bool bottom_right, std::optional<Tensor> cos,
-       std::optional<Tensor> sin, bool interleaved, const std::vector<int64_t>& query_offsets,
-       const std::vector<int64_t>& key_offsets, std::tuple<int, int, int> schedule)
+  AttentionCall(const std::string& isa, const Precision& precision, Tensor query, Tensor key,
+                Tensor value, std::optional<Encoding> query_encoding,
+                std::optional<Encoding> key_encoding, std::optional<Encoding> value_encoding,
+                double scale, float softcap, std::optional<Tensor> mask,
+                std::optional<Tensor> sinks, std::optional<int64_t> left,
+                std::optional<int64_t> right, bool bottom_right, std::optional<Tensor> cos,
+                std::optional<Tensor> sin, bool interleaved,
+                const std::vector<int64_t>& query_offsets, const std::vector<int64_t>& key_offsets,
+                std::tuple<int, int, int> schedule)
       : inputs_{query, key, value, cos, sin},
         encodings_{query_encoding, key_encoding, value_encoding},
         kept_{mask, sinks} {
@@ -91,7 +93,7 @@ class Call {
     check(problem_);
   }
 
-  Call(const Call&) = delete;
+  AttentionCall(const AttentionCall&) = delete;
 
   void pack(int threads) {
     if (heads_) return;
@@ -162,7 +164,7 @@ void bind_attention(nb::module_& module) {
   nb::class_<Precision>(module, "Precision")
       .def("__init__", make_precision, "usual"_a, "fewest_outputs"_a, "for_few_outputs"_a,
            "padding_bias"_a);
-  nb::class_<Call>(module, "Call")
+  nb::class_<AttentionCall>(module, "AttentionCall")
       .def(nb::init<const std::string&, const Precision&, Tensor, Tensor, Tensor, OptionalEncoding,
                     OptionalEncoding, OptionalEncoding, double, float, OptionalTensor,
                     OptionalTensor, Reach, Reach, bool, OptionalTensor, OptionalTensor, bool,
@@ -173,12 +175,12 @@ void bind_attention(nb::module_& module) {
            "right"_a = nb::none(), "bottom_right"_a = false, "cos"_a = nb::none(),
            "sin"_a = nb::none(), "interleaved"_a = false, "query_offsets"_a = nb::tuple(),
            "key_offsets"_a = nb::tuple(), "schedule"_a = nb::make_tuple(0, 8, 0))
-      .def("pack", &Call::pack, "threads"_a)
-      .def("run", &Call::run, "out"_a, "lse"_a.none(), "threads"_a)
-      .def("run_direct", &Call::run_direct, "out"_a, "lse"_a.none(), "threads"_a)
-      .def("run_within", &Call::run_within, "out"_a, "tolerance"_a, "recipes"_a, "picture"_a.none(),
-           "threads"_a)
-      .def_prop_ro("packed_bytes", &Call::packed_bytes);
+      .def("pack", &AttentionCall::pack, "threads"_a)
+      .def("run", &AttentionCall::run, "out"_a, "lse"_a.none(), "threads"_a)
+      .def("run_direct", &AttentionCall::run_direct, "out"_a, "lse"_a.none(), "threads"_a)
+      .def("run_within", &AttentionCall::run_within, "out"_a, "tolerance"_a, "recipes"_a,
+           "picture"_a.none(), "threads"_a)
+      .def_prop_ro("packed_bytes", &AttentionCall::packed_bytes);
 }
 
 }  // namespace attn8

@@ -140,11 +140,11 @@ def capsule(*shape, dtype=torch.float32):
 def test_native_code_checks_what_it_is_handed(wrong):
     arguments = {name: capsule(1, 2, 8, 4) for name in ("query", "key", "value")}
     with pytest.raises((ValueError, TypeError)):
-        _native.Call(**{"isa": "scalar", "precision": AUTO, **arguments, **wrong()})
+        _native.AttentionCall(**{"isa": "scalar", "precision": AUTO, **arguments, **wrong()})
 
 
 def test_native_code_checks_its_output():
-    call = _native.Call("scalar", AUTO, *(capsule(1, 2, 8, 4) for _ in range(3)))
+    call = _native.AttentionCall("scalar", AUTO, *(capsule(1, 2, 8, 4) for _ in range(3)))
     with pytest.raises(ValueError, match="output has shape"):
         call.run(capsule(1, 2, 7, 4), None, 1)
 

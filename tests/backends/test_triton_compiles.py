@@ -127,7 +127,7 @@ def test_the_portable_lean_loop_spills_nothing(architecture):
 def test_linear_layers_multiply_integers_and_spill_nothing(architecture):
     x, weight = (torch.empty(rows, 3072, dtype=torch.bfloat16) for rows in (512, 1024))
     product = linear.Product(x, weight, x[0, :1024], x.dtype, 0.04)
-    launches = linear.Plan(product, Target(architecture)).launches(product)[2]
+    launches = linear.LinearPlan(product, Target(architecture)).launches(product)[2]
     kernels = [targets.Kernel(launch, architecture) for launch in launches]
     assert re.search(INSTRUCTIONS[architecture][0], kernels[2].assembly)
     assert max(kernel.shared_bytes for kernel in kernels) <= CHIPS[architecture].shared_bytes
@@ -139,7 +139,7 @@ def test_linear_layers_multiply_integers_and_spill_nothing(architecture):
 def test_wide_and_odd_linear_layers_fit(architecture, inputs, dtype):
     x, weight = torch.empty(9, inputs, dtype=dtype), torch.empty(inputs, 70, dtype=dtype).T
     product = linear.Product(x, weight, None, dtype, 0.04)
-    for launch in linear.Plan(product, Target(architecture)).launches(product)[2]:
+    for launch in linear.LinearPlan(product, Target(architecture)).launches(product)[2]:
         assert targets.Kernel(launch, architecture).shared_bytes <= CHIPS[architecture].shared_bytes
 
 
@@ -147,7 +147,7 @@ def test_wide_and_odd_linear_layers_fit(architecture, inputs, dtype):
 def test_the_pass_that_feeds_flashattention_fits(architecture):
     table = torch.ones(256, 128)
     problem = problem_with(precision="fp8", rope=attn8.Rope(table, table))
-    for launch in flash_launch.Plan(problem, Target(architecture), None).coding(problem)[1]:
+    for launch in flash_launch.FlashPlan(problem, Target(architecture), None).coding(problem)[1]:
         assert targets.Kernel(launch, architecture).shared_bytes <= CHIPS[architecture].shared_bytes
 
 

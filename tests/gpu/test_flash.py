@@ -151,7 +151,9 @@ def test_the_trial_shows_a_package_that_ignores_a_descale(monkeypatch, is_causal
         return flash_stand_in.flash_attn_func(*codes, k_descale=k_descale**0, **options)
 
     for function in (flash_stand_in.flash_attn_func, faulty):
-        plan = flash_launch.Plan(problem, target_of(DEVICE), flash_backend.Kernel("", "", function))
+        plan = flash_launch.FlashPlan(
+            problem, target_of(DEVICE), flash_backend.Kernel("", "", function)
+        )
         trial = plan.trial(problem)
         assert compiled.can_stand_in(trial.launches, plan.coding(problem)[1])
         with backend.running_on(DEVICE):

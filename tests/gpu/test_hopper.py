@@ -119,4 +119,7 @@ def test_a_trial_passes_and_reaches_both_passes(mask):
 def test_float16_output_of_larger_values_is_not_merged():
     x = attn8.quantize(torch.ones(1, 1, 128, 64), block=128)
     problems = (describe(x, x, x, out_dtype=dtype)[0] for dtype in (torch.float16, torch.bfloat16))
-    assert [launch.Plan(x, HOPPER).loop.lists_lean_tiles for x in problems] == [False, True]
+    assert [launch.AttentionPlan(x, HOPPER).loop.lists_lean_tiles for x in problems] == [
+        False,
+        True,
+    ]

@@ -189,7 +189,7 @@ def test_a_shape_runs_in_8_bits_only_where_it_won(monkeypatch, tmp_path, speedup
 def test_the_trial_shows_a_fault_in_any_kernel():
     x, weight = (torch.randn(n, 96, device=DEVICE) for n in (5, 64))
     product = linear.Product(x, weight, weight[:, 0].contiguous(), x.dtype, 0.04)
-    plan = linear.Plan(product, target_of(DEVICE))
+    plan = linear.LinearPlan(product, target_of(DEVICE))
     for left_out in (None, "multiply", "widen"):
         trial = plan.trial(product)
         assert compiled.can_stand_in(trial.launches, plan.launches(product)[2])

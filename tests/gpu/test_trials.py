@@ -59,7 +59,7 @@ def any_call(seed):
 def test_the_binaries_of_any_call_can_run_its_trial():
     for seed in range(150):
         problem = any_call(seed)
-        plan = launch.Plan(problem, Target("sm_90"))
+        plan = launch.AttentionPlan(problem, Target("sm_90"))
         assert compiled.can_stand_in(plan.trial(problem).launches, plan.launches(problem)[1]), seed
 
 
@@ -86,14 +86,14 @@ def test_a_trial_passes_and_shows_a_lost_mask(monkeypatch, precision):
     mask = torch.ones(50, 50, dtype=torch.bool, device=DEVICE)
     tensors = moved(inputs(50, 50, 32, heads=1), DEVICE)
     problem = describe(*tensors, attn_mask=mask, precision=precision, return_lse=True)[0]
-    plan = launch.Plan(problem, target_of(DEVICE))
+    plan = launch.AttentionPlan(problem, target_of(DEVICE))
     trial = plan.trial(problem)
     run(trial.launches)
     assert trial.fault() is None
 
-    launches = launch.Plan.launches
+    launches = launch.AttentionPlan.launches
     hiding_nothing = lambda self, x: launches(self, replace(x, mask=x.mask | True))  # noqa: E731
-    monkeypatch.setattr(launch.Plan, "launches", hiding_nothing)
+    monkeypatch.setattr(launch.AttentionPlan, "launches", hiding_nothing)
     trial = plan.trial(problem)
     run(trial.launches)
     assert "off by" in trial.fault()

@@ -74,7 +74,7 @@ _PARAMETERS = {
 }
 
 
-class Call(NamedTuple):
+class Operation(NamedTuple):
     name: str
     in_place: bool
     given: dict[str, Any]
@@ -107,13 +107,13 @@ def function_of(node: Any) -> Any:
     return node.target if isinstance(node, Node) and node.op == "call_function" else None
 
 
-def bind(function: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
+def bind(function: Any, args: Any, kwargs: dict[str, Any]) -> Operation | None:
     """None unless the function and all of its arguments are known."""
     name, in_place = meaning(function)
     if name not in FOLLOWED or not args or "out" in kwargs:
         return None
     if name not in _PARAMETERS:
-        return Call(name, in_place, {"input": args[0], "rest": (*args[1:], *kwargs.values())})
+        return Operation(name, in_place, {"input": args[0], "rest": (*args[1:], *kwargs.values())})
     parameters = _PARAMETERS[name]
     if function is Tensor.where:
         parameters = ("input", "condition", "other")
@@ -121,4 +121,4 @@ def bind(function: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
     most = len(parameters) - ("alpha" in parameters) - ("beta" in parameters)
     if len(args) > most or not all(keyword in parameters for keyword in kwargs):
         return None
-    return Call(name, in_place, {**{parameters[i]: x for i, x in enumerate(args)}, **kwargs})
+    return Operation(name, in_place, {**{parameters[i]: x for i, x in enumerate(args)}, **kwargs})

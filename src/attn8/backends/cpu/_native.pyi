@@ -19,7 +19,7 @@ class Precision:
         padding_bias: float,
     ) -> None: ...
 
-class Call:
+class AttentionCall:
     def __init__(
         self,
         isa: str,

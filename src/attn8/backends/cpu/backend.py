@@ -101,10 +101,10 @@ def _reads_directly(problem: Problem) -> bool:
     )
 
 
-def _call(problem: Problem) -> "_native.Call":
+def _call(problem: Problem) -> "_native.AttentionCall":
     query_offsets, key_offsets = read_offsets(problem)
     isa = machine.selected()
-    return _native.Call(
+    return _native.AttentionCall(
         isa,
         machine.native_precision(problem.precision),
         _data(problem.query),

@@ -67,7 +67,9 @@ def _self_check(isa: str) -> str | None:
     def run(kernel: str, precision: str) -> torch.Tensor:
         out = torch.empty_like(inputs[0])
         query, key, value = map(to_dlpack, inputs)
-        call = _native.Call(kernel, native_precision(precision), query, key, value, scale=0.1)
+        call = _native.AttentionCall(
+            kernel, native_precision(precision), query, key, value, scale=0.1
+        )
         call.run(to_dlpack(out), None, 1)
         return out
 

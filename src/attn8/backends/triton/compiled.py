@@ -16,13 +16,13 @@ _failures: dict[tuple[Any, ...], str] = {}
 
 _MOST_PLANS = 512
 
-Plan = TypeVar("Plan")
+Planned = TypeVar("Planned")
 
 
-class Plans(dict[tuple[Any, ...], Plan]):
+class Plans(dict[tuple[Any, ...], Planned]):
     """What depends only on the outline of a call, by that outline."""
 
-    def add(self, outline: tuple[Any, ...], plan: Plan) -> Plan:
+    def add(self, outline: tuple[Any, ...], plan: Planned) -> Planned:
         if len(self) >= _MOST_PLANS:
             self.clear()
         self[outline] = plan

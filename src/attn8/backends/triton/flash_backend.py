@@ -16,7 +16,7 @@ from attn8.backends.triton.tiles import target_of
 from attn8.spec.problem import Problem
 
 if TYPE_CHECKING:
-    from attn8.backends.triton.flash_launch import Plan
+    from attn8.backends.triton.flash_launch import FlashPlan
 
 # By architecture: the name, the module, and its function that takes descales.
 PACKAGES = {
@@ -101,7 +101,7 @@ class FlashBackend:
 
         return Packed(run, sum(x.nbytes for x in held.codes))
 
-    def _plan(self, problem: Problem) -> "Plan":
+    def _plan(self, problem: Problem) -> "FlashPlan":
         from attn8.backends.triton.flash_launch import plan_for
 
         target = target_of(problem.device)

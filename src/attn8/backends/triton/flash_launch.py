@@ -22,7 +22,7 @@ class Held(NamedTuple):
     descales: list[torch.Tensor]
 
 
-class Plan:
+class FlashPlan:
     def __init__(self, problem: Problem, target: Target, kernel: Kernel) -> None:
         self._target, self._kernel, self._outputs = target, kernel, problem.outputs
         self._options = {"softmax_scale": problem.scale, "causal": problem.right == 0}
@@ -64,7 +64,7 @@ class Plan:
         small = trials.small_call(problem, trials.QUERIES, keys, "fp8")
         if small.value.descale is None:
             small.value.data[0, 0, 1, 0] = 300
-        plan = Plan(small, self._target, self._kernel)
+        plan = FlashPlan(small, self._target, self._kernel)
         held, launches = plan.coding(small)
 
         def fault() -> str | None:
@@ -98,9 +98,9 @@ class Plan:
         return self._outputs.adopt(out[..., : self._outputs.shape[3]].transpose(1, 2), None)
 
 
-_plans = Plans[Plan]()
+_plans = Plans[FlashPlan]()
 
 
-def plan_for(problem: Problem, target: Target, kernel: Kernel) -> Plan:
+def plan_for(problem: Problem, target: Target, kernel: Kernel) -> FlashPlan:
     key = target, kernel, problem.scale, *outline_of(problem)
-    return _plans.get(key) or _plans.add(key, Plan(problem, target, kernel))
+    return _plans.get(key) or _plans.add(key, FlashPlan(problem, target, kernel))

@@ -39,7 +39,7 @@ class Held(NamedTuple):
     sinks: torch.Tensor | None
 
 
-class Plan:
+class AttentionPlan:
     def __init__(self, problem: Problem, target: Target, recipe: Recipe | None = None) -> None:
         self.recipe = recipe = recipe or recipe_for(problem, target)
         self.outputs, self._softcap = problem.outputs, problem.softcap
@@ -155,7 +155,9 @@ class Plan:
         small = trials.small_call(
             problem, queries, trials.KEYS, precision_for(problem, self._target)
         )
-        result, launches = Plan(small, self._target._replace(cores=3), self.recipe).launches(small)
+        result, launches = AttentionPlan(
+            small, self._target._replace(cores=3), self.recipe
+        ).launches(small)
         return Trial(launches, lambda: trials.fault_in(small, result))
 
     def pack(self, problem: Problem) -> Held:
@@ -183,7 +185,7 @@ def _suits_hoppers_kernel(problem: Problem, recipe: Recipe, target: Target) -> b
     )
 
 
-_plans = Plans[Plan]()
+_plans = Plans[AttentionPlan]()
 
 
 _settings_of = attrgetter(
@@ -201,15 +203,15 @@ def outline_of(problem: Problem) -> list[Any]:
     ]  # fmt: skip
 
 
-def plan_for(problem: Problem, target: Target) -> Plan:
+def plan_for(problem: Problem, target: Target) -> AttentionPlan:
     """Its binaries are loaded and proven."""
     key = target, *outline_of(problem)
     return _plans.get(key) or _plans.add(key, _loaded_plan(problem, target))
 
 
-def _loaded_plan(problem: Problem, target: Target) -> Plan:
+def _loaded_plan(problem: Problem, target: Target) -> AttentionPlan:
     try:
-        plan = Plan(problem, target)
+        plan = AttentionPlan(problem, target)
         plan.launcher.load(plan.launches(problem)[1], lambda: plan.trial(problem))
         return plan
     except (KernelError, ImportError, AttributeError) as failure:

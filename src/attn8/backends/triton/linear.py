@@ -46,7 +46,7 @@ def _matrix(x: Tensor) -> Matrix:
     return Matrix(x, disguised(len(x)), *x.stride())
 
 
-class Plan:
+class LinearPlan:
     def __init__(self, product: Product, target: Target) -> None:
         tokens, (outputs, inputs) = len(product.x), product.weight.shape
         tile, self._target = product_tile(target), target
@@ -109,7 +109,7 @@ class Plan:
         small = replace(product.like(_TRIAL_TOKENS), noise_limit=LINEAR_NOISE_LIMITS["auto"])
         small.weight[:, 1] = small.weight[:, 0]
         small.x[7, 0], small.x[7, 1] = 4096, -4096
-        out, _, launches = Plan(small, self._target._replace(cores=2)).launches(small)
+        out, _, launches = LinearPlan(small, self._target._replace(cores=2)).launches(small)
 
         def fault() -> str | None:
             want = small.x.float() @ small.weight.float().T
@@ -120,7 +120,7 @@ class Plan:
         return Trial(launches, fault)
 
 
-_plans = Plans[Plan]()
+_plans = Plans[LinearPlan]()
 
 
 def run(product: Product, target: Target) -> tuple[Tensor, Tensor]:
@@ -128,7 +128,7 @@ def run(product: Product, target: Target) -> tuple[Tensor, Tensor]:
         None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16)
         for x in (product.x, product.weight, product.bias)
     ]  # fmt: skip
-    plan = _plans.get(key) or _plans.add(key, Plan(product, target))
+    plan = _plans.get(key) or _plans.add(key, LinearPlan(product, target))
     out, margins, launches = plan.launches(product)
     if not plan.launcher.is_loaded:
         plan.launcher.load(launches, lambda: plan.trial(product))

@@ -47,7 +47,7 @@ def _install(estimator: Any, policy: Policy) -> None:
         return
     # TabPFN may share a network between estimators, and the others must stay as they are.
     shared = estimator.models_
-    estimator.models_ = [_twin(x) for x in shared]
+    estimator.models_ = [_shallow_copy(x) for x in shared]
     try:
         install_policy(estimator, policy)
     except BaseException:
@@ -56,7 +56,7 @@ def _install(estimator: Any, policy: Policy) -> None:
     _hand_to_executor(estimator)
 
 
-def _twin(network: nn.Module) -> nn.Module:
+def _shallow_copy(network: nn.Module) -> nn.Module:
     """New modules around the same weights."""
     return copy.deepcopy(network, {id(x): x for x in (*network.parameters(), *network.buffers())})
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn8.intercept.operators import Call
+from attn8.intercept.operators import Operation
 from attn8.intercept.written.products import Product
 from attn8.spec.problem import compact
 
@@ -62,7 +62,7 @@ def snapshot(x: Any) -> Any:
     return compact(x).clone().expand(x.shape) if isinstance(x, Tensor) else x
 
 
-def begin(product: Product, call: Call) -> Formula | None:
+def begin(product: Product, call: Operation) -> Formula | None:
     queries, keys = product.own_labels(product.right), product.own_labels(product.left)
     if not (queries and keys):
         return None
@@ -83,7 +83,7 @@ def begin(product: Product, call: Call) -> Formula | None:
     return scaled if beta == 0 else _added(scaled, call.given["input"], beta)
 
 
-def follow(formula: Formula, call: Call, own: Tensor, shape: Shape) -> Formula | None:
+def follow(formula: Formula, call: Operation, own: Tensor, shape: Shape) -> Formula | None:
     """`own` is the argument that the formula stands for, and `shape` that of a reshaped result."""
     name, given = call.name, call.given
     is_first = given.get("input") is own
@@ -116,7 +116,7 @@ def follow(formula: Formula, call: Call, own: Tensor, shape: Shape) -> Formula |
     return _normalised(formula, given.get("dim")) if name == "softmax" else None
 
 
-def is_dropout_on(call: Call) -> bool:
+def is_dropout_on(call: Operation) -> bool:
     return bool(call.given.get("training", True)) and call.given.get("p", 0.5) != 0
 
 
@@ -185,7 +185,7 @@ def _reshaped(formula: Formula, shape: Shape) -> Formula | None:
     )
 
 
-def _permuted(formula: Formula, call: Call) -> Formula | None:
+def _permuted(formula: Formula, call: Operation) -> Formula | None:
     rank = len(formula.axes)
     if call.name == "permute":
         rest = call.given["rest"]

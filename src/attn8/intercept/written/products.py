@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn8.intercept.operators import Call
+from attn8.intercept.operators import Operation
 from attn8.torch_private import run_while_tracing
 
 Labels = tuple[str, ...]
@@ -45,7 +45,7 @@ class Product(NamedTuple):
         return self.right.size(label) if left == 1 else left
 
 
-def product_of(call: Call) -> Product | None:
+def product_of(call: Operation) -> Product | None:
     """None unless two tensors of fitting shapes are summed over one axis that both have."""
     equation, factors = _factors(call)
     if len(factors) != 2 or not all(isinstance(x, Tensor) and not x.is_nested for x in factors):
@@ -63,7 +63,7 @@ def product_of(call: Call) -> Product | None:
     return product
 
 
-def sizes_of(call: Call) -> Sizes | None:
+def sizes_of(call: Operation) -> Sizes | None:
     """Of query and key as [batch, heads, tokens, channels], were this the product of the two."""
     equation, factors = _factors(call)
     if len(factors) != 2 or not all(isinstance(x, Tensor) for x in factors):
@@ -86,7 +86,7 @@ def _sizes_by_shape(equation: str | None, left: torch.Size, right: torch.Size) -
     return (*lead, sizes[queries[-1]], channels), (*lead, sizes[keys[-1]], channels)
 
 
-def _factors(call: Call) -> tuple[str | None, Any]:
+def _factors(call: Operation) -> tuple[str | None, Any]:
     given = call.given
     if call.name == "matmul":
         return None, (given["input"], given.get("other"))

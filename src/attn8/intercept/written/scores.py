@@ -14,7 +14,7 @@ from attn8.dispatch.decide import DROPOUT, GRADIENTS
 from attn8.intercept.deferred import BEFORE, Aliases, Deferred, Step, mapped
 from attn8.intercept.handler import Handler
 from attn8.intercept.layout import order_of
-from attn8.intercept.operators import ALIASING, METADATA, PRODUCTS, Call, bind, meaning
+from attn8.intercept.operators import ALIASING, METADATA, PRODUCTS, Operation, bind, meaning
 from attn8.intercept.written.ending import end
 from attn8.intercept.written.formula import DTYPES, Formula, Shape, follow, is_dropout_on, snapshot
 from attn8.intercept.written.products import product_of
@@ -66,7 +66,7 @@ class Scores(Deferred):
             self.origin.reason = DROPOUT if drops else NOT_FOLLOWED.format(_name_of(function))
         return out
 
-    def _attend(self, handler: Handler, call: Call, like: Tensor | None) -> Tensor | None:
+    def _attend(self, handler: Handler, call: Operation, like: Tensor | None) -> Tensor | None:
         product = None if call.name == "baddbmm" else product_of(call)
         if product is None or like is None or self.formula is None:
             return None
@@ -79,7 +79,7 @@ class Scores(Deferred):
             else ending.shaped(out, like.dtype, _memory_order(call))
         )
 
-    def _follow(self, call: Call, function: Any, args: Any, kwargs: Any) -> Tensor | None:
+    def _follow(self, call: Operation, function: Any, args: Any, kwargs: Any) -> Tensor | None:
         reshapes = call.name in ("reshape", "mean")
         like = _reshaped(function, args, kwargs) if reshapes else probe(function, args, kwargs)
         if like is None or like.dtype not in DTYPES or not (reshapes or like.device == self.device):
@@ -111,7 +111,7 @@ class Scores(Deferred):
         return out
 
 
-def _memory_order(call: Call) -> tuple[int, ...] | None:
+def _memory_order(call: Operation) -> tuple[int, ...] | None:
     """Of the axes of a product's result in memory, if they may be permuted. einsum's are."""
     if call.name != "einsum" or (product := product_of(call)) is None:
         return None

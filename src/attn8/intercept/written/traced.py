@@ -14,7 +14,7 @@ from attn8.intercept.deferred import mapped
 from attn8.intercept.gate import why_not_follow
 from attn8.intercept.handler import Handler
 from attn8.intercept.layout import order_of
-from attn8.intercept.operators import METADATA, PRODUCTS, Call, bind, meaning
+from attn8.intercept.operators import METADATA, PRODUCTS, Operation, bind, meaning
 from attn8.intercept.written.ending import Attention, Change, end
 from attn8.intercept.written.formula import DTYPES, Formula, begin, follow, snapshot
 from attn8.intercept.written.products import product_of
@@ -110,7 +110,7 @@ class TracedFollower:
         origins = [x.origin for x in used]
         self._followed = [x for x in self._followed if x.origin not in origins]
 
-    def _begin(self, call: Call | None, out: Tensor) -> None:
+    def _begin(self, call: Operation | None, out: Tensor) -> None:
         product = None if call is None else product_of(call)
         if call is not None and product is not None and _is_usual(out, out):
             formula = begin(product, call)
@@ -118,7 +118,7 @@ class TracedFollower:
                 self._origins += 1
                 self._take(out, formula, self._origins)
 
-    def _attend(self, weights: Tensor, formula: Formula, call: Call, exact: Tensor) -> Tensor:
+    def _attend(self, weights: Tensor, formula: Formula, call: Operation, exact: Tensor) -> Tensor:
         product = None if call.name == "baddbmm" else product_of(call)
         ending = None if product is None else end(formula, product, weights)
         if ending is None:

@@ -17,7 +17,7 @@ from attn8.backends.triton.kernels.formats import (
 from attn8.backends.triton.kernels.masks import apply_mask
 from attn8.backends.triton.kernels.places import notes_of
 from attn8.backends.triton.kernels.program import (
-    Call,
+    PackedCall,
     Queries,
     first_query,
     load_columns,
@@ -167,7 +167,7 @@ def _add_run(
 
 @triton.jit
 def attend_carefully(
-    so_far: tl.tuple, call: Call, mask: Strided, survey: Strided, softcap: tl.tensor,
+    so_far: tl.tuple, call: PackedCall, mask: Strided, survey: Strided, softcap: tl.tensor,
     assured_top: tl.tensor, AFTER_LEAN: tl.constexpr, R: tl.constexpr, L: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The top comes in with the keys centred, and goes out as that of the true scores.

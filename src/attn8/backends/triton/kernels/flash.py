@@ -16,14 +16,14 @@ from attn8.backends.triton.kernels.careful import attend_carefully
 from attn8.backends.triton.kernels.formats import store_floats
 from attn8.backends.triton.kernels.lean import TileMaps, attend_leanly
 from attn8.backends.triton.kernels.places import pointers, row_of, span
-from attn8.backends.triton.kernels.program import Call, no_sums, orient
+from attn8.backends.triton.kernels.program import PackedCall, no_sums, orient
 from attn8.backends.triton.kernels.runs import list_lean_tiles
 from attn8.backends.triton.kernels.softmax import with_sinks
 
 
 @triton.jit
 def _write(
-    state: tl.tuple, call: Call, sinks: tl.tensor, out: Source, lse: tl.tensor,
+    state: tl.tuple, call: PackedCall, sinks: tl.tensor, out: Source, lse: tl.tensor,
     more_follows: tl.tensor, R: tl.constexpr, L: tl.constexpr,
 ) -> None:  # fmt: skip
     top, mass, strips, reached = state
@@ -57,7 +57,7 @@ def attend(
     lse: tl.tensor, R: tl.constexpr, L: tl.constexpr,
 ) -> None:  # fmt: skip
     """A state is each row's top score, its mass and sums relative to that, and the tile reached."""
-    call = Call(workspace, layout, extent)
+    call = PackedCall(workspace, layout, extent)
     parts, own = orient(call, 0, R, L)
     more_follows, assured_top = False, LOWEST
     if L.lists_lean_tiles:

@@ -13,7 +13,7 @@ from attn8.backends.triton.kernels.arguments import LN2, LOWEST, TILE, Parts, St
 from attn8.backends.triton.kernels.formats import BIAS, BIAS_BITS, encode, holding, in_operand_order
 from attn8.backends.triton.kernels.places import notes_of
 from attn8.backends.triton.kernels.program import (
-    Call,
+    PackedCall,
     Queries,
     first_query,
     load_columns,
@@ -173,7 +173,7 @@ def _add_run(
 
 @triton.jit
 def attend_leanly(
-    call: Call, maps: TileMaps, survey: Strided, R: tl.constexpr, L: tl.constexpr
+    call: PackedCall, maps: TileMaps, survey: Strided, R: tl.constexpr, L: tl.constexpr
 ) -> tl.tuple:
     """Returns the state that the careful loop goes on from."""
     own = orient(call, 0, R, L)[1]

@@ -17,7 +17,7 @@ from attn8.backends.triton.kernels.places import (
 )
 
 
-class Call(NamedTuple):
+class PackedCall(NamedTuple):
     workspace: Any
     layout: Parts
     extent: Extent
@@ -56,7 +56,7 @@ def _own_queries(extent: Extent, program: tl.tensor, R: tl.constexpr, L: tl.cons
 
 
 @triton.jit
-def orient(call: Call, tile: tl.tensor, R: tl.constexpr, L: tl.constexpr) -> tl.tuple:
+def orient(call: PackedCall, tile: tl.tensor, R: tl.constexpr, L: tl.constexpr) -> tl.tuple:
     """The workspace's parts and the program's queries, worked out anew on reaching a tile.
 
     Held from the start, they would crowd the sums out of the registers. The compiler cannot know
