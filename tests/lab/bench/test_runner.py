@@ -1,6 +1,8 @@
+import contextlib
 import importlib.util
 import json
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import gguf
@@ -12,7 +14,8 @@ import transformers
 from attn8.lab.bench import runner, summary
 from attn8.lab.bench.config import KernelCase, ModelCase, checked_config, load_config
 from attn8.lab.bench.kernel import KernelBench
-from attn8.lab.bench.model import LlamaCppBench, ModelBench, installed_peers
+from attn8.lab.bench.model import ModelBench, installed_peers
+from attn8.lab.measure import llama_cpp
 from attn8.lab.measure.peers import UnavailableError
 from attn8.numerics.metrics import relative_error
 from commands import attn8_command
@@ -161,38 +164,72 @@ def test_compare_warns_of_another_machine_and_fails_on_a_regression(tmp_path, ca
     assert "the machines differ in CPU name" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("arm", ["linear", "convert", "onnxruntime_int8"])
+@pytest.mark.parametrize("arm", ["linear", "convert", "onnxruntime_int8", "openvino_int8"])
 @torch.no_grad()
 def test_the_arms_with_8_bit_linear_layers(tmp_path, arm):
     tiny_causal_lm("llama", use_cache=False).save_pretrained(tmp_path)
     case = ModelCase(name=str(tmp_path), length=20, backend="cpu")
     bench, plain = ModelBench(case, arm, CPU), ModelBench(case, "sdpa", CPU)
     assert 1e-3 < relative_error(bench._run(None), plain._run(None)) < 0.25
-    coverage = bench.facts()["coverage"]
+    facts = bench.facts()
+    coverage = facts["coverage"]
+    assert 0.97 < facts["cosine"] < 0.999999
     assert coverage is None or coverage["low_precision"] == 12
     with pytest.raises(UnavailableError, match="models only"):
         KernelBench(KernelCase(**SMALL), arm, CPU)
 
 
-def test_llama_cpp_gets_the_weights_in_q8_0_and_the_cases_lengths(tmp_path, monkeypatch):
-    """Its program is a stand-in here, which keeps the file and notes its arguments."""
+def test_llama_cpp_gets_the_weights_in_q8_0_with_its_own_order_of_rotary_channels(tmp_path):
     model = tiny_causal_lm("llama")
-    model.save_pretrained(tmp_path)
-    case = ModelCase(name=str(tmp_path), length=20, generate=5)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert installed_peers(case) == []
-    script = (
-        f'/bin/cp "$2" {tmp_path}/kept; echo "$@" >{tmp_path}/asked; echo \'[{{"avg_ns": 2e9}}]\''
-    )
-    interpreter(tmp_path, "llama-bench", script)
-    assert installed_peers(case) == ["llama_cpp_q8"]
-    assert LlamaCppBench(case, CPU).sample() == {"seconds": 2, "tokens_per_second": 2.5}
-    assert "-pg 20,4" in (tmp_path / "asked").read_text()
-    (kept,) = (
-        x for x in gguf.GGUFReader(tmp_path / "kept").tensors if x.name == "blk.1.ffn_up.weight"
-    )
-    got = torch.from_numpy(gguf.quants.dequantize(kept.data, kept.tensor_type))
-    assert 1e-3 < relative_error(got, model.model.layers[1].mlp.up_proj.weight.detach()) < 0.01
+    llama_cpp.write_q8(model, tmp_path / "model.gguf")
+    stored = {
+        x.name: torch.tensor(gguf.quants.dequantize(x.data, x.tensor_type))
+        for x in gguf.GGUFReader(tmp_path / "model.gguf").tensors
+    }
+    layer = model.model.layers[1].requires_grad_(False)
+    assert 1e-3 < relative_error(stored["blk.1.ffn_up.weight"], layer.mlp.up_proj.weight) < 0.01
+    second_half = layer.self_attn.k_proj.weight[layer.self_attn.head_dim // 2]
+    assert relative_error(stored["blk.1.attn_k.weight"][1], second_half) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("kernels", "build", "lacking"),
+    [
+        (["avx2"], "CPU : LLAMAFILE = 1 | ", "AVX2"),
+        (["avx2", "avx512", "avx512_vnni"], "CPU : AVX2 = 1 | AVX512 = 1 | ", "AVX512_VNNI"),
+        (["neon_dotprod"], "CPU : NEON = 1 | ", "DOTPROD"),
+        (["avx2", "avx_vnni"], "CPU : AVX_VNNI = 1 | AVX2 = 1 | ", None),
+    ],
+)
+def test_a_llama_cpp_without_the_cpus_instructions_is_refused(kernels, build, lacking, monkeypatch):
+    monkeypatch.setattr(llama_cpp.machine, "runnable", lambda: kernels)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    refusal = pytest.raises(UnavailableError, match=f"without the CPU's {lacking};")
+    with refusal if lacking else contextlib.nullcontext():
+        llama_cpp.require_vector_instructions(build)
+
+
+@pytest.mark.skipif(not find_spec("llama_cpp"), reason="building it takes ten minutes")
+@pytest.mark.parametrize("generate", [0, 5])
+@torch.no_grad()
+def test_llama_cpp_computes_the_same_model(tmp_path, generate):
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 50.0}
+    tiny_causal_lm("llama", rope_parameters=rope).save_pretrained(tmp_path)
+    case = ModelCase(name=str(tmp_path), length=20, generate=generate)
+    assert "llama_cpp_q8" in installed_peers(case)
+    facts = (bench := ModelBench(case, "llama_cpp_q8", CPU)).facts()
+    assert 0 < (facts["KL"] if generate else 1 - facts["cosine"]) < 0.005
+    assert ("between_tokens" in bench.sample()) == bool(generate)
+
+
+@pytest.mark.pretrained
+@torch.no_grad()
+def test_ctranslate2_computes_the_same_model():
+    case = ModelCase(name="openai/whisper-tiny", generate=4, batch=2, warmup=0)
+    assert installed_peers(case) == ["ctranslate2_int8"]
+    facts = ModelBench(case, "ctranslate2_int8", CPU).facts()
+    assert 0 < facts["KL"] < 0.1
+    assert facts["weight_bytes"] < 50e6
 
 
 def test_a_checkpoint_that_lacks_weights_is_not_timed(tmp_path):

@@ -61,13 +61,20 @@ _NATIVE = (
 )
 _NAMES = [vars(x)["__name__"] for x in (type, types.FunctionType)]
 _CPU = torch.device("cpu")
+
+
+def _size(shape: Any, _: torch.dtype, dim: int | None = None) -> Any:
+    return shape if dim is None else shape[dim]
+
+
+# Of a tensor's shape and type, and then the call's other arguments.
 _FACTS: dict[str, Callable[..., Any]] = {
     "dtype": lambda _, dtype: dtype,
     "is_floating_point": lambda _, dtype: dtype.is_floating_point,
     "ndim": lambda shape, _: len(shape),
     "dim": lambda shape, _: len(shape),
     "shape": lambda shape, _: shape,
-    "size": lambda shape, _, dim=None: shape if dim is None else shape[dim],
+    "size": _size,
     "__len__": lambda shape, _: operator.index(shape[0]),
     "numel": lambda shape, _: shape.numel(),
     "device": lambda *_: _CPU,

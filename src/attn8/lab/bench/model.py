@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
@@ -16,10 +15,11 @@ from attn8.hosts.convert import weight_bytes
 from attn8.lab.bench.config import ModelCase
 from attn8.lab.bench.kernel import output_hash
 from attn8.lab.measure import arms
-from attn8.lab.measure.llama_cpp import LlamaCpp, why_unavailable
+from attn8.lab.measure.llama_cpp import why_unavailable
+from attn8.lab.measure.model_runtimes import in_runtime, is_installed
 from attn8.lab.measure.models import load_config, load_model
 from attn8.lab.measure.peers import UnavailableError
-from attn8.lab.measure.runtimes import OnnxRuntimeInt8
+from attn8.lab.measure.reference import Reference, generate
 from attn8.lab.measure.usage import sampled
 from attn8.timing import time_call
 
@@ -42,19 +42,24 @@ class _TokenClock:
 
 class ModelBench:
     def __init__(self, case: ModelCase, arm: str, device: torch.device) -> None:
-        if arm not in (*arms.FOR_MODELS, arms.ONNX_INT8) and arms.own_options(arm) is None:
+        if arm not in (*arms.FOR_MODELS, *arms.MODEL_RUNTIMES) and arms.own_options(arm) is None:
             raise UnavailableError("it is measured on kernels only")
         self._case, self._arm, self._device = case, arm, device
         self._model = _load(case, arm, device)
         if case.hub_kernels:  # They are chosen for the device that the model is on.
             self._model.set_use_kernels(True)
         self._inputs = _inputs(self._model, case)
-        if case.real_input:
+        # To noise, Whisper answers with tokens that no other runtime can be made to follow.
+        is_transcribing = case.generate and self._model.config.model_type == "whisper"
+        if case.real_input or is_transcribing:
             self._inputs |= _real_inputs(self._model, case, self._inputs)
-        if arm == arms.ONNX_INT8:
-            if case.generate or case.compile != "none":
-                raise UnavailableError("it is measured on one uncompiled forward pass only")
-            self._model = OnnxRuntimeInt8(self._model, self._inputs)
+        self._reference = (
+            None if arm in _NATIVE else Reference(self._model, self._inputs, case.generate)
+        )
+        if self._reference is not None and arm in arms.MODEL_RUNTIMES:
+            if reason := why_unfit(arm, self._model.config, case):
+                raise UnavailableError(reason)
+            self._model = in_runtime(arm, case.name, self._model, self._inputs, self._reference)
         elif arm not in _NATIVE:
             arms.run_as(self._model, arm, device, backend=case.backend)
         if case.compile != "none":
@@ -67,6 +72,7 @@ class ModelBench:
             coverage = arms.coverage(calls) if arms.own_options(self._arm) else None
             with self._timing_attention() as attention:
                 total = time_call(lambda: self._run(_TokenClock()), self._device)
+            closeness = self._reference.closeness(self._model) if self._reference else {}
         if coverage and not coverage["low_precision"]:
             reasons = "; ".join(coverage["fallbacks"]) or "it met no attention"
             raise UnavailableError(f"it fell back to exact attention: {reasons}")
@@ -77,7 +83,7 @@ class ModelBench:
         share = sum(attention) / total if attention else None
         size = getattr(self._model, "weight_bytes", None) or weight_bytes(self._model)
         facts = {"hash": output_hash(out), "coverage": coverage, "attention_share": share}
-        return facts | {"weight_bytes": size, **usage}
+        return facts | {"weight_bytes": size, **closeness, **usage}
 
     def sample(self) -> dict[str, float]:
         clock, start = _TokenClock(), time.perf_counter()
@@ -93,10 +99,7 @@ class ModelBench:
         count = self._case.generate
         if not count:
             return self._model(**self._inputs)[0]
-        return self._model.generate(
-            **self._inputs, min_new_tokens=count, max_new_tokens=count, do_sample=False,
-            num_beams=1, streamer=clock,
-        )  # fmt: skip
+        return generate(self._model, self._inputs, count, streamer=clock)
 
     @contextlib.contextmanager
     def _timing_attention(self) -> Iterator[list[float]]:
@@ -119,37 +122,25 @@ class ModelBench:
             yield seconds
 
 
-class LlamaCppBench:
-    def __init__(self, case: ModelCase, device: torch.device) -> None:
-        if device.type != "cpu" or case.batch > 1 or case.compile != "none":
-            raise UnavailableError("it is measured on the CPU, uncompiled, for a batch of one only")
-        if reason := why_unavailable(load_config(case.name)):
-            raise UnavailableError(reason)
-        model = load_model(transformers.AutoModelForCausalLM, case.name)
-        self._prompt, self._count = _inputs(model, case)["input_ids"].shape[1], case.generate
-        self._runtime = LlamaCpp(model)
-
-    def facts(self) -> dict[str, Any]:
-        return {"hash": None, "weight_bytes": self._runtime.weight_bytes}
-
-    def sample(self) -> dict[str, float]:
-        # The prompt's pass gives the first token.
-        seconds = self._runtime.seconds(self._prompt, max(0, self._count - 1))
-        rate = {"tokens_per_second": self._count / seconds} if self._count else {}
-        return {"seconds": seconds, **rate}
+def why_unfit(arm: str, config: Any, case: ModelCase) -> str | None:
+    """Why another runtime is not measured on this case."""
+    if case.device != "cpu" or case.compile != "none":
+        return "it is measured on the CPU, uncompiled, only"
+    if arm == arms.LLAMA_CPP:
+        return (
+            "it is measured for a batch of one only" if case.batch > 1 else why_unavailable(config)
+        )
+    if arm == arms.CTRANSLATE2:
+        fits = config.model_type == "whisper" and case.generate and case.dtype == "float32"
+        return None if fits else "it is measured on Whisper's generation, from float32, only"
+    fits = not case.generate and case.dtype == "float32"
+    return None if fits else "it is measured on one forward pass, from float32, only"
 
 
 def installed_peers(case: ModelCase) -> list[str]:
     """The other runtimes that are here and can run this case."""
     config = load_config(case.name)
-    if case.device != "cpu" or case.compile != "none":
-        return []
-    has_onnx = find_spec("onnxruntime") and find_spec("onnx")
-    fits = {
-        arms.ONNX_INT8: has_onnx and not case.generate and case.dtype == "float32",
-        arms.LLAMA_CPP: case.batch == 1 and not why_unavailable(config),
-    }
-    return [arm for arm, does in fits.items() if does]
+    return [x for x in arms.MODEL_RUNTIMES if is_installed(x) and not why_unfit(x, config, case)]
 
 
 def _real_inputs(model: Any, case: ModelCase, noise: dict[str, Any]) -> dict[str, Any]:
@@ -157,10 +148,12 @@ def _real_inputs(model: Any, case: ModelCase, noise: dict[str, Any]) -> dict[str
 
     name = model.main_input_name
     length = noise[name].shape[-1]
-    if name not in ("input_ids", "pixel_values"):
+    if name not in ("input_ids", "pixel_values") and model.config.model_type != "whisper":
         raise UnavailableError(f"there is no real {name} of a chosen length")
     try:
-        real = sample_inputs(model, case.name, None, length)[name]
+        real = sample_inputs(model, case.name, None, length if name != "input_features" else None)[
+            name
+        ]
     except ValueError as error:
         raise UnavailableError(str(error)) from None
     return {name: real.expand_as(noise[name]).contiguous()}

@@ -62,6 +62,8 @@ def _row(entry: dict[str, Any], cell: Cell) -> dict[str, Any]:
         "error %": "not finite"
         if facts.get("error", 0) is None
         else _scaled(facts.get("error"), 100),
+        "cosine": facts.get("cosine") and f"{facts['cosine']:.5f}",
+        "KL": facts.get("KL") and f"{facts['KL']:.5f}",
         "computed %": _scaled((coverage or facts).get("density"), 100),
         "TOPS": _scaled(facts.get("operations"), 1e-12 / seconds),
         "first token ms": typical("first_token", 1e3),

@@ -8,7 +8,7 @@ import torch
 import attn8
 from attn8.lab.bench.config import KernelCase, ModelCase
 from attn8.lab.bench.kernel import KernelBench
-from attn8.lab.measure.arms import LLAMA_CPP, usable_device
+from attn8.lab.measure.arms import usable_device
 from attn8.lab.measure.environment import describe_environment
 from attn8.lab.measure.isolation import Message, serve
 from attn8.lab.measure.peers import UnavailableError
@@ -39,11 +39,9 @@ class Session:
         if kind == "kernel":
             self._bench = KernelBench(KernelCase(**case), arm, device)
         else:
-            from attn8.lab.bench.model import LlamaCppBench, ModelBench
+            from attn8.lab.bench.model import ModelBench
 
-            own = ModelCase(**case)
-            is_llama = arm == LLAMA_CPP
-            self._bench = LlamaCppBench(own, device) if is_llama else ModelBench(own, arm, device)
+            self._bench = ModelBench(ModelCase(**case), arm, device)
         return {"facts": self._bench.facts()}
 
     def burst(self, seconds: float) -> Message:

@@ -29,12 +29,14 @@ from attn8.weights.mirror import Mirror
 PRECISIONS = ("auto", "int8", "int16", "fp8")
 LINEAR = "linear"  # auto, with linear=True.
 CONVERT = "convert"
-ONNX_INT8, LLAMA_CPP = "onnxruntime_int8", "llama_cpp_q8"
+ONNX_INT8, OPENVINO_INT8 = "onnxruntime_int8", "openvino_int8"
+LLAMA_CPP, CTRANSLATE2 = "llama_cpp_q8", "ctranslate2_int8"
+MODEL_RUNTIMES = (ONNX_INT8, OPENVINO_INT8, LLAMA_CPP, CTRANSLATE2)
 OWN = (*PRECISIONS, LINEAR, CONVERT)
 CACHES = {"cache8": 8, "cache4": 4}  # An Attn8Cache of those bits, in an otherwise plain model.
 FOR_MODELS = (*OWN, *ANYWHERE, *ON_GPUS)
 FOR_KERNELS = (*PRECISIONS, *ANYWHERE, *ON_GPUS, *RUNTIMES)
-FOR_BENCHMARKS = (*FOR_KERNELS, LINEAR, CONVERT, ONNX_INT8, LLAMA_CPP)
+FOR_BENCHMARKS = (*FOR_KERNELS, LINEAR, CONVERT, *MODEL_RUNTIMES)
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 

@@ -1,5 +1,7 @@
 """Attention and models in other runtimes, each given its inputs in the layout that it prefers."""
 
+import contextlib
+import io
 import os
 import sys
 import tempfile
@@ -48,16 +50,58 @@ class _FirstOutput(torch.nn.Module):
         return self.model(**dict(zip(self.names, tensors, strict=True)), **self.settings)[0]
 
 
+def _split(model: Any, inputs: dict[str, Any]) -> tuple[_FirstOutput, dict[str, torch.Tensor]]:
+    """The model as a function of its tensors alone, and those."""
+    if model.device.type != "cpu" or model.dtype != torch.float32:
+        raise UnavailableError("it is measured on the CPU, from float32, only")
+    tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
+    settings = {name: x for name, x in inputs.items() if name not in tensors}
+    return _FirstOutput(model, list(tensors), settings).eval(), tensors
+
+
+def _from_openvino(name: str, module: str = "openvino") -> Any:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # It then uses its stub.
+    return find(module, name)
+
+
+class OpenVinoInt8:
+    """Compiled for these shapes, and calibrated by NNCF on these very inputs, which favours it."""
+
+    def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
+        plain, tensors = _split(model, inputs)
+        self._names, shapes = list(tensors), [list(x.shape) for x in tensors.values()]
+        quantize, samples = _from_openvino("quantize", "nncf"), [self._arrays(inputs)]
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            convert = _from_openvino("convert_model")
+            floats = convert(plain, example_input=tuple(tensors.values()), input=shapes)
+            kind = find("nncf", "ModelType").TRANSFORMER
+            codes = quantize(
+                floats, find("nncf", "Dataset")(samples), model_type=kind, subset_size=1
+            )
+        constants = (x for x in codes.get_ops() if x.get_type_name() == "Constant")
+        self.weight_bytes = sum(x.get_byte_size() for x in constants)
+        # Pinning its threads would leave the caller's pinned for the other arms.
+        settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
+        compiled = _from_openvino("Core")().compile_model(codes, "CPU", settings)
+        self._request = compiled.create_infer_request()
+
+    def _arrays(self, inputs: dict[str, Any]) -> list[Any]:
+        return [inputs[name].numpy() for name in self._names]
+
+    def __call__(self, **given: Any) -> list[torch.Tensor]:
+        outputs = self._request.infer(self._arrays(given), share_inputs=True, share_outputs=True)
+        return [torch.from_numpy(outputs[0])]
+
+
 class OnnxRuntimeInt8:
     """A transformers model for inputs of these shapes: optimized, then quantized dynamically."""
 
     def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
-        if model.device.type != "cpu" or model.dtype != torch.float32:
-            raise UnavailableError("it is measured on the CPU, from float32, only")
+        plain, tensors = _split(model, inputs)
         quantize = _from_onnxruntime("quantize_dynamic", "onnxruntime.quantization")
         with tempfile.TemporaryDirectory() as folder:
             floats, codes = Path(folder, "floats.onnx"), Path(folder, "codes.onnx")
-            _export(model, inputs, floats)
+            _export(plain, tensors, floats)
             _optimized(floats, model).save_model_to_file(str(fused := Path(folder, "fused.onnx")))
             quantize(
                 fused, codes, op_types_to_quantize=["MatMul", "Attention"],
@@ -72,18 +116,17 @@ class OnnxRuntimeInt8:
         return [torch.from_numpy(self._session.run(None, feeds)[0])]
 
 
-def _export(model: Any, inputs: dict[str, Any], path: Path) -> None:
+def _export(plain: _FirstOutput, tensors: dict[str, torch.Tensor], path: Path) -> None:
     """The transformer optimizer knows the graphs that the tracing exporter makes of eager code."""
-    tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
-    settings = {name: x for name, x in inputs.items() if name not in tensors}
+    model: Any = plain.model
     find("onnx", "load")
     before = model.config._attn_implementation
     model.set_attn_implementation("eager")
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
-                _FirstOutput(model, list(tensors), settings).eval(), tuple(tensors.values()),
-                str(path), input_names=list(tensors), dynamo=False, opset_version=17,
+                plain, tuple(tensors.values()), str(path), input_names=list(tensors), dynamo=False,
+                opset_version=17,
             )  # fmt: skip
     finally:
         model.set_attn_implementation(before)
@@ -135,13 +178,13 @@ def _onnxruntime(x: Inputs) -> Bound:
 
 
 def _openvino(x: Inputs) -> Bound:
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # It then uses its stub.
     feeds = _feeds(x)
     for name in "kv":
         feeds[name] = feeds[name].repeat_interleave(x.query.shape[1] // x.key.shape[1], 1)
     arrays = [tensor.contiguous().numpy() for tensor in feeds.values()]
     parameters = [
-        find("openvino.opset13", "parameter")(array.shape, array.dtype) for array in arrays
+        _from_openvino("parameter", "openvino.opset13")(array.shape, array.dtype)
+        for array in arrays
     ]
     node = find("openvino.opset13", "scaled_dot_product_attention")(*parameters, causal=x.causal)
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}

@@ -13,6 +13,7 @@ import transformers
 
 from attn8.lab.measure import models
 from attn8.lab.measure.media import list_files
+from attn8.lab.measure.reference import Follower
 from attn8.lab.measure.samples import SPEECH, default_text, sample_inputs
 from attn8.lab.quality import prompts
 from attn8.lab.quality.embeddings import own_pooling, pool
@@ -254,20 +255,6 @@ def _forward(model: Any, batch: Any, pooling: str | None) -> Any:
     if pooling is not None:
         return pool(out, batch.attention_mask, pooling)
     return out[batch.attention_mask[:, -out.shape[1] :].bool()] if out.ndim == 3 else out
-
-
-class Follower:
-    """Makes every run write the tokens of the first, as one close choice changes the rest."""
-
-    def __init__(self) -> None:
-        self._tokens: list[torch.Tensor] = []
-        self.scores: list[torch.Tensor] = []
-
-    def __call__(self, _: Any, scores: torch.Tensor) -> torch.Tensor:
-        if (step := len(self.scores)) == len(self._tokens):
-            self._tokens.append(scores.argmax(-1, keepdim=True))
-        self.scores.append(scores)
-        return torch.full_like(scores, -torch.inf).scatter_(-1, self._tokens[step], 0)
 
 
 def _generated(model: Any, tokenizer: Any, count: int, batch: Any, follower: Follower) -> Any:
