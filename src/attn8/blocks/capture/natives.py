@@ -17,6 +17,11 @@ from typing import Any, NoReturn
 import numpy
 import torch
 from torch import Tensor
+from torch.overrides import (
+    has_torch_function,
+    has_torch_function_unary,
+    has_torch_function_variadic,
+)
 
 from attn8.blocks.capture import containers, operators
 from attn8.blocks.capture.proxies import Proxy, target_of
@@ -55,6 +60,7 @@ _OF_CODE = {
     *(inspect.signature, issubclass, callable, object.__hash__, type.__repr__),
     *(vars(x)[name] for x in (type, types.UnionType) for name in ("__or__", "__ror__")),
 }
+_OVERRIDE_CHECKS = (has_torch_function, has_torch_function_unary, has_torch_function_variadic)
 _NATIVE = (
     *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
     types.MethodWrapperType,
@@ -275,6 +281,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     isinstance: _isinstance,
     super: _Super,
     id: _id,
+    **dict.fromkeys(_OVERRIDE_CHECKS, lambda *_: False),
     __import__: _import,
     contextvars.ContextVar.get: _get_variable,
     contextvars.ContextVar.set: _set_variable,
