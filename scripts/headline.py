@@ -152,10 +152,10 @@ def draw(results, axes):
         place += 0.8
     axes.set_yticks(ticks, list(results))
     axes.invert_yaxis()
-    axes.margins(x=0.25, y=0.01)
+    axes.margins(x=0.3, y=0.01)
     axes.axvline(1, color="grey", linewidth=1, zorder=0)
     axes.set(xlabel="speed-up over PyTorch in float32")
-    axes.legend(loc="upper right", fontsize=8)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, fontsize=8, frameon=False)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def convert(model: Model, **apply_options: Any) -> Model:
     """``apply(model, linear=True)``, with the float weights dropped.
 
     Linear layers, experts, token embeddings and the vocabulary head then take about a quarter of
-    float32's memory. Works in place, and returns the model.
+    float32's memory, or half of bfloat16's. Works in place, and returns the model.
     """
     return _convert(model, apply_options, is_for_good=True)
 
