@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import attn8
-from attn8.lab.measure.hub import quieten_transformers
+from attn8.checkpoints.hub import quieten_transformers
 from attn8.timing import alternate, speedup
 
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("examples", "tests")]

@@ -152,8 +152,8 @@ def use_for_weights(isa, monkeypatch):
         )
         return struct.unpack("q", rest)[0]
 
-    def encode(_, weights, codes, threads):
-        run_linear("encode", isa, (codes, weights), 0)
+    def encode(_, weights, codes, stretch, threads):
+        run_linear("encode", isa, (codes, weights), 0, struct.pack("f", stretch))
 
     def decode(_, codes, rows, out, threads):
         assert rows is None

@@ -1,5 +1,7 @@
 """When a new torch changes one of its private names, the test of that name says so."""
 
+import importlib
+
 import pytest
 import torch
 from torch import nn
@@ -176,10 +178,10 @@ def test_a_use_of_traced_memory_is_found(between, is_used):
 def test_a_write_clears_the_mark_without_a_copy(mapped):
     x = torch.frombuffer(bytearray(16), dtype=torch.float32) if mapped else torch.zeros(4)
     alias = x.view(2, 2)
-    assert private.mark_unwritten(x) != mapped
+    assert (private.mark_unwritten(x) is None) == mapped
     assert not mapped or private.swap_memory(x.untyped_storage(), x.clone().untyped_storage())
     address = x.data_ptr()
-    assert private.mark_unwritten(x)
+    assert private.storage_address(private.mark_unwritten(x)) == address
     assert (x + 1).sum() == 4
     assert private.is_unwritten(x)
     alias.data[0, 0] = 1
@@ -268,6 +270,12 @@ def test_the_calls_of_a_module():
     assert private.module_calls["_call_impl"](layer, X) is X
     vars(layer)[private.COMPILED_CALL] = torch.neg
     assert torch.equal(layer(X), -X)
+
+
+def test_subclass_unwrapping():
+    home, name = private.SUBCLASS_UNWRAPPING
+    layer = nn.Linear(1, 1)
+    assert getattr(importlib.import_module(home), name)(layer) is layer
 
 
 def test_jit_tracing_state():

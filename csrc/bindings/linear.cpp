@@ -10,11 +10,12 @@ using Indices = nb::ndarray<nb::ro, int64_t, nb::ndim<1>, nb::c_contig, nb::devi
 using Optional = std::optional<AnyTensor>;
 
 void encode_weights(const std::string& isa, const AnyTensor& weights, const Bytes& codes,
-                    int threads) {
+                    float stretch, int threads) {
+  if (!(stretch >= 1)) throw std::invalid_argument("shorter steps would let the codes overflow");
   const CodedMatrix coded = coded_of(codes);
   const Matrix matrix = matrix_of(weights, coded.outputs, coded.inputs);
   const nb::gil_scoped_release unlocked;
-  encode_matrix(find_kernel(isa), matrix, coded, torch_threads(threads));
+  encode_matrix(find_kernel(isa), matrix, coded, stretch, torch_threads(threads));
 }
 
 void decode_weights(const std::string& isa, const Bytes& codes, const std::optional<Indices>& rows,
@@ -50,7 +51,8 @@ uint64_t checksum_of(const Bytes& bytes, int threads) {
 }  // namespace
 
 void bind_linear(nb::module_& module) {
-  module.def("encode_weights", encode_weights, "isa"_a, "weights"_a, "codes"_a, "threads"_a);
+  module.def("encode_weights", encode_weights, "isa"_a, "weights"_a, "codes"_a, "stretch"_a,
+             "threads"_a);
   module.def("decode_weights", decode_weights, "isa"_a, "codes"_a, "rows"_a.none(), "out"_a,
              "threads"_a);
   module.def("linear", linear, "isa"_a, "x"_a, "codes"_a, "floats"_a.none(), "bias"_a.none(),

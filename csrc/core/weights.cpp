@@ -66,11 +66,11 @@ CodedMatrix::CodedMatrix(char* data, int64_t bytes) {
 }
 
 void encode_matrix(const Kernel& kernel, const Matrix& weights, const CodedMatrix& coded,
-                   Threads threads) {
+                   float stretch, Threads threads) {
   const int64_t bands = ceil_div(coded.outputs, kBand), stride = 2 * coded.slices;
   std::vector<float> noise(bands * stride);
   run_jobs(threads, bands, [&](int64_t band, int) {
-    kernel.linear.encode_band(weights, coded, band, &noise[band * stride]);
+    kernel.linear.encode_band(weights, coded, band, stretch, &noise[band * stride]);
   });
   *coded.live_outputs = std::count_if(coded.inverse_sizes, coded.inverse_sizes + coded.outputs,
                                       [](float x) { return x != 0; });

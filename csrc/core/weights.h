@@ -35,8 +35,9 @@ struct CodedMatrix {
   int32_t* bands;
 };
 
-// Fills in all but the header, the gains and the centre.
-void encode_matrix(const Kernel&, const Matrix& weights, const CodedMatrix&, Threads);
+// Fills in all but the header, the gains and the centre. Its steps are `stretch` times the least.
+void encode_matrix(const Kernel&, const Matrix& weights, const CodedMatrix&, float stretch,
+                   Threads);
 
 // The rows with these indices, or the first `count` if they are null.
 void decode_matrix(const Kernel&, const CodedMatrix&, const int64_t* indices, int64_t count,
@@ -82,7 +83,8 @@ constexpr int kSignalAtTheLimit = 256, kMostSignal = 9 * kSignalAtTheLimit;
 constexpr int kFloatChunk = 128;  // The most outputs of multiply_floats.
 
 struct LinearKernel {
-  void (*encode_band)(const Matrix& weights, const CodedMatrix&, int64_t band, float* noise);
+  void (*encode_band)(const Matrix& weights, const CodedMatrix&, int64_t band, float stretch,
+                      float* noise);
   void (*decode_rows)(const CodedMatrix&, const int64_t* rows, int count, const Matrix& out);
   void (*pack)(const CodedMatrix&, const TokenTile&);
   void (*multiply)(const LinearBlock&);

@@ -44,7 +44,7 @@ template <class C>
 }
 
 inline void encode_band(const Matrix& weights, const CodedMatrix& coded, int64_t band,
-                        float* noise) {
+                        float stretch, float* noise) {
   alignas(64) float work[kLanes * kSlice];
   Floats columns[kSlice];
   for (int lane = 0; lane < kBand; lane += kLanes) {
@@ -68,7 +68,9 @@ inline void encode_band(const Matrix& weights, const CodedMatrix& coded, int64_t
       }
       rotate_columns(columns, kSlice);
       Floats gain;
-      const auto [step, squared_norm, _] = slice_steps<StoredCodes>(columns, gain);
+      const auto [least_step, squared_norm, _] = slice_steps<StoredCodes>(columns, gain);
+      const Floats step = least_step * stretch;
+      gain /= stretch;
       squared_size += squared_norm + step * step;
       int32_t* const to = start + slice * kBandSliceWords;
       store(to, as_ints(step));

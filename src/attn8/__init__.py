@@ -6,6 +6,7 @@ from attn8.dispatch.attention import attention
 from attn8.dispatch.prepare import Prepared, prepare
 from attn8.dispatch.record import record
 from attn8.dispatch.varlen import attention_varlen
+from attn8.hosts import on_import as _on_import  # noqa: F401
 from attn8.hosts.apply import apply, convert, remove, stats
 from attn8.hosts.calibrate import calibrate
 from attn8.hosts.enabled import enabled

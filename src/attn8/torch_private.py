@@ -187,13 +187,15 @@ def _is_differentiated(frame: types.FrameType) -> bool:
 is_unwritten: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
-def mark_unwritten(x: torch.Tensor) -> bool:
-    """Makes the storage copy-on-write, if it can be. Its only owner writes without a copy."""
+def mark_unwritten(x: torch.Tensor) -> torch.Tensor | None:
+    """Makes the storage copy-on-write, if it can be, and gives a tensor that shares its memory.
+
+    Once that is gone, the storage's owner writes without a copy.
+    """
     try:
-        torch._lazy_clone(x.detach())
+        return torch._lazy_clone(x.detach())
     except RuntimeError:
-        return False
-    return True
+        return None
 
 
 def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> bool:
@@ -265,6 +267,13 @@ def compile_with_inductor(
 
     settings = (list_mode_options(mode) if mode else {}) | (options or {})
     return compile_fx(graph, inputs, config_patches=settings)
+
+
+# The module and the name of the function with which export takes a subclass's parameters apart.
+SUBCLASS_UNWRAPPING = (
+    "torch._functorch._aot_autograd.subclass_parametrization",
+    "unwrap_tensor_subclass_parameters",
+)
 
 
 def is_compile_shell(module: nn.Module) -> bool:

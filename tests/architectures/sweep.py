@@ -62,7 +62,8 @@ _OF_BLOCKS = """
 
 With `linear=True`, each type generates from a padded batch, or else is called plainly, with its
 [blocks fused](models.md#fused-blocks) and without. With every token widened, the two must agree
-within the same bound; in 8 bits, they must be closer to each other than to the floats. In the types that are not listed, no block fuses; `attn8.stats` says why.
+within the same bound; in 8 bits, they must be closer to each other than to the floats. In the types
+that are not listed, no block fuses; `attn8.stats` says why.
 
 | Blocks | Types | Names |
 |---|---|---|

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import attn8
 import attn8.integrations.diffusers
+from architectures import tiny
 from attn8.cli import app
 from attn8.integrations.transformers import Attn8Config
 from attn8.numerics.metrics import relative_error
@@ -21,6 +22,7 @@ IDS = torch.randint(3, 200, (2, 9), generator=torch.Generator().manual_seed(0))
 SIZES = {"vocab_size": 200, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
 KINDS = {
     "llama": {"intermediate_size": 128, "tie_word_embeddings": True},
+    "qwen2": {"intermediate_size": 128, "num_key_value_heads": 2},
     "gpt2": {},
     "mixtral": {"intermediate_size": 64, "num_local_experts": 2, "num_key_value_heads": 2},
     "bert": {"intermediate_size": 128, "is_decoder": True},
@@ -104,6 +106,78 @@ pytest.raises(ValueError, diffusers.FluxTransformer2DModel.from_pretrained, "flu
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 0
 
 
+@pytest.mark.parametrize(
+    "order",
+    [
+        "attn8, diffusers, transformers",
+        "transformers.modeling_utils, diffusers.models.modeling_utils, diffusers, attn8",
+    ],
+)
+def test_importing_attn8_is_enough(order, tmp_path):
+    attn8.convert(saved(tmp_path / "text")).save_pretrained(tmp_path / "text")
+    attn8.convert(flux()).save_pretrained(tmp_path / "flux")
+    program = f"""
+import {order}
+attn8.stats(transformers.AutoModel.from_pretrained("text"))
+attn8.stats(diffusers.FluxTransformer2DModel.from_pretrained("flux"))
+"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 0
+
+
+PARTS = {
+    "the body": lambda x: attn8.convert(x.model),
+    "a block": lambda x: attn8.convert(x.model.layers[0], skip="mlp.up_proj"),
+    "a layer": lambda x: attn8.convert(x.model.layers[0].mlp.down_proj),
+    "all but a removed part": lambda x: attn8.remove(attn8.convert(x).model.layers[0].mlp),
+}
+
+
+@pytest.mark.filterwarnings("ignore:attn8 is idle")
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+def test_a_model_of_which_a_part_was_converted_loads_as_it_was(part, kind, tmp_path):
+    PARTS[part](model := saved(tmp_path / "float", kind))
+    model.save_pretrained(tmp_path / "coded")
+    again = load(tmp_path / "coded")
+    assert relative_error(again(IDS).logits, model(IDS).logits) < 0.003
+    assert attn8.stats(again).linear == attn8.stats(model).linear
+    again.save_pretrained(tmp_path / "twice")
+    assert coded(again) == coded(load(tmp_path / "twice")) == coded(model) != []
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["tipsv2_vision_model", "vit", "llava"])
+def test_keys_that_transformers_would_rename_load(kind, tmp_path):
+    if kind not in tiny.kinds():
+        pytest.skip("this transformers lacks it")
+    name, changes, inputs = tiny.find(kind)
+    attn8.convert(model := tiny.build(kind, name, changes)).save_pretrained(tmp_path)
+    again = type(model).from_pretrained(tmp_path)
+    assert coded(again) == coded(model) != []
+    assert torch.equal(again(**inputs)[0], model(**inputs)[0])
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_device_map_counts_the_codes_and_refuses_the_disk(is_stored, tmp_path):
+    model, options = saved(tmp_path, "qwen2"), {"quantization_config": Attn8Config()}
+    floats = model.get_memory_footprint()
+    size = attn8.convert(model).get_memory_footprint()
+    assert (
+        size == sum(x.nbytes for x in (*model.state_dict().values(), *model.buffers())) < floats / 3
+    )
+    if is_stored:
+        model.save_pretrained(tmp_path)
+    options = {"offload_folder": tmp_path / "spill"} | ({} if is_stored else options)
+    again = load(tmp_path, device_map="auto", max_memory={"cpu": 2 * size}, **options)
+    assert torch.equal(again(IDS).logits, model(IDS).logits)
+    for more in (
+        {"max_memory": {"cpu": size // 2}},
+        {"device_map": {"model": "cpu", "lm_head": "disk"}},
+    ):
+        with pytest.raises(ValueError, match="attn8 cannot offload"):
+            load(tmp_path, **{"device_map": "auto"} | options | more)
+
+
 def flux():
     return diffusers.FluxTransformer2DModel(
         num_layers=1, num_single_layers=1, attention_head_dim=64, num_attention_heads=2,
@@ -143,6 +217,48 @@ def test_diffusers_offloads_groups(kind, on_disk, tmp_path):
     model.enable_group_offload("cpu", offload_type=kind, num_blocks_per_group=1, **options)
     assert torch.equal(step(model), want)
     assert torch.equal(step(model), want)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_from_single_file_honours_the_config(is_stored, tmp_path):
+    (model := flux()).save_pretrained(tmp_path / "float")
+    attn8.convert(model).save_pretrained(tmp_path / "coded")
+    file = tmp_path / ("coded" if is_stored else "float") / "diffusion_pytorch_model.safetensors"
+    options = {"config": str(tmp_path / "float")}
+    settings = attn8.integrations.diffusers.Attn8Config()
+    again = type(model).from_single_file(str(file), quantization_config=settings, **options)
+    assert coded(again) == coded(model)
+    assert torch.equal(step(again), step(model))
+
+
+def test_diffusers_counts_the_codes_and_refuses_the_disk(tmp_path):
+    floats = (model := flux()).get_memory_footprint()
+    attn8.convert(model).save_pretrained(tmp_path)
+    size = model.get_memory_footprint()
+    assert size == sum(x.nbytes for x in model.state_dict().values())
+    options = {"device_map": "sequential", "offload_folder": tmp_path / "spill"}
+    again = type(model).from_pretrained(tmp_path, max_memory={"cpu": 2 * size}, **options)
+    assert (torch.equal(step(again), step(model)), size < floats / 3) == (True, True)
+    with pytest.raises(ValueError, match="attn8 cannot offload"):
+        type(model).from_pretrained(tmp_path, max_memory={"cpu": size // 2}, **options)
+
+
+def test_joined_projections_stay_in_8_bits():
+    want = step(plain := flux())
+    attn8.convert(plain).fuse_qkv_projections()
+    joined = [name for name, _ in plain.named_parameters() if name.endswith("qkv.weight")]
+    assert {plain.state_dict()[name].dtype for name in joined} == {torch.uint8}
+    with attn8.record() as calls:
+        assert relative_error(step(plain), want) < 0.03
+    assert sum(x.module.endswith("qkv") and x.backend == "cpu" for x in calls) == len(joined) == 3
+
+
+def test_a_part_of_a_diffusers_model_loads(tmp_path):
+    attn8.convert((model := flux()).transformer_blocks[0])
+    model.save_pretrained(tmp_path)
+    again = type(model).from_pretrained(tmp_path)
+    assert relative_error(step(again), step(model)) < 0.003
+    assert (coded(again), attn8.stats(again).linear) == (coded(model), attn8.stats(model).linear)
 
 
 def convert(*arguments):

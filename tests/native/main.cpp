@@ -134,7 +134,7 @@ void linear_from_stdin(const std::string& command, const std::string& name) {
   const CodedMatrix coded(codes.data, bytes_of(codes));
   const auto write = [](const Array& out) { std::fwrite(out.data, 1, bytes_of(out), stdout); };
   if (command == "encode") {
-    encode_matrix(kernel, x.matrix(0, 0), coded, {});
+    encode_matrix(kernel, x.matrix(0, 0), coded, read<float>(), {});
     return write(codes);
   }
   if (command == "decode") {

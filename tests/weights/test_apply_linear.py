@@ -14,7 +14,7 @@ from torch import nn
 import attn8
 from attn8.backends.cpu import _native
 from attn8.numerics.metrics import relative_error
-from attn8.torch_private import is_unwritten
+from attn8.torch_private import is_unwritten, storage_address
 from attn8.weights import mirror
 from models import idle_warnings, needs_jit_trace, needs_new_torch, needs_tuned_kernel
 
@@ -139,19 +139,19 @@ def mapped_bytes(path):
 
 
 @pytest.mark.parametrize("is_mapped", [False, pytest.param(True, marks=needs_new_torch)])
-def test_remove_leaves_a_storage_as_it_was(is_mapped, tmp_path):
+def test_remove_clears_the_mark_and_moves_no_memory(is_mapped, tmp_path):
     layer, path = nn.Linear(512, 4096), tmp_path / "layer.safetensors"
     if is_mapped:
         safetensors.torch.save_file(layer.state_dict(), path)
         layer.load_state_dict(safetensors.torch.load_file(path), assign=True)
     storage = layer.weight.untyped_storage()
-    before = storage.data_ptr(), storage.resizable(), dict(vars(storage))
     assert in_8_bits(attn8.apply(layer, linear=True), X[:1]) == [""]
     assert mapped_bytes(path) < storage.nbytes() / 3
     layer.weight.data[5] = 7
     layer(X)
+    address = storage_address(layer.weight)
     assert not is_unwritten(attn8.remove(layer).weight)
-    assert (storage.data_ptr(), storage.resizable(), vars(storage)) == before
+    assert (storage.data_ptr(), "resize_" in vars(storage)) == (address, False)
     assert (layer.weight[5] == 7).all()
 
 

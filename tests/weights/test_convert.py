@@ -15,6 +15,7 @@ import attn8
 from attn8.numerics.metrics import relative_error
 from attn8.weights import coding, multiply
 from attn8.weights.coded import CodedWeight
+from attn8.weights.format import Form
 from models import TiedModel as Model
 from models import answer, needs_tuned_kernel
 
@@ -270,6 +271,53 @@ def test_bad_bytes_get_a_clear_error(pair, damage, message):
     state = pair[1].state_dict()
     with pytest.raises(ValueError, match=rf"^up\.weight .*{message}"):
         pair[1].load_state_dict(state | {"up.weight": damage(state["up.weight"])})
+
+
+DAMAGE = {
+    "header": lambda x: x.header[3].add_(1),
+    "gains": lambda x: x.gains[5].zero_(),
+    "centre": lambda x: x.centre[0].fill_(torch.nan),
+    "noise": lambda x: x.noise.zero_(),
+    "sizes of its rows": lambda x: x.inverse_sizes[3].neg_(),
+    "steps": lambda x: x.steps[1, 0, 2].fill_(torch.inf),
+    "codes": lambda x: x.codes[2, 1, 3, 4].fill_(200),
+    "codes, zeroed": lambda x: x.codes[2, 1].zero_(),
+    "codes, and a step's exponent": lambda x: x.steps[3, 1, 0].mul_(4),
+}
+
+
+@pytest.mark.parametrize("part", DAMAGE)
+@pytest.mark.parametrize("centred", [False, True])
+def test_damage_to_any_part_of_any_expert_is_named(part, centred):
+    form, like = Form(64, 128, centred=centred, experts=3), torch.randn(3, 64, 128)
+    codes = coding.encode(like, form)
+    CodedWeight.stored(codes, like, "experts.up")
+    DAMAGE[part](form.parts(codes.view(3, -1)[2]))
+    message = f"^experts.up is damaged, in the {part.partition(',')[0]} of expert 2"
+    with pytest.raises(ValueError, match=message):
+        CodedWeight.stored(codes, like, "experts.up")
+
+
+ODD_WEIGHTS = {
+    "zeros": torch.zeros_like,
+    "identity": lambda x: torch.eye(*x.shape),
+    "constant": torch.ones_like,
+    "sparse": lambda x: x * (x > 3),
+    "all sizes of row": lambda x: x * torch.logspace(-40, 15, len(x))[:, None],
+    "all sizes of column": lambda x: x * torch.logspace(-30, 10, x.shape[1]),
+}
+
+
+@pytest.mark.parametrize("kind", ODD_WEIGHTS)
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("is_native", [True, False])
+def test_no_whole_weight_is_taken_for_damaged(kind, centred, is_native, monkeypatch):
+    monkeypatch.setattr(coding, "NO_KERNELS", None if is_native else "they were not built")
+    like = ODD_WEIGHTS[kind](torch.randn(333, 150))
+    weight = CodedWeight.of(like, Form(333, 150, centred=centred))
+    for rows in (slice(0, 0), slice(5, 6), slice(100, 300)):
+        weight[rows] *= 0.9
+        assert CodedWeight.stored(weight.codes, like, "weight").form == weight.form
 
 
 def test_a_float_model_refuses_the_bytes(pair):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from attn8.backends.cpu import _native, machine
 from attn8.backends.cpu.backend import capsule
@@ -34,6 +34,7 @@ class NativeLayer(NamedTuple):
     floats: Tensor | None
     bias: Tensor | None
     noise_limit: float
+    storage: UntypedStorage | None = None  # That of the floats, which they do not hold.
 
 
 class Weights:
@@ -57,24 +58,29 @@ class Weights:
 
 
 class LiveWeights(Weights):
-    """A model's own, which may be written to or moved at any time."""
+    """A model's own, which another thread may write to or move at any time."""
 
     def __init__(self, operands: list[Any], stages: Iterable[Stage]) -> None:
         stages = list(stages)
-        layers = {x: _native_layer(operands, x) for stage in stages for x in stage.layers}
-        super().__init__(operands, layers)
-        matrices = [operands[x.weight.number] for x in layers]
+        linear = [*dict.fromkeys(x for stage in stages for x in stage.layers)]
+        matrices = [operands[x.weight.number] for x in linear]
         self._coded = [x for x in matrices if type(x) is CodedWeight]
         self._mirrored = [x for x in matrices if type(x) is not CodedWeight]
-        small = {x for stage in stages for x in stage.weights} | {x.bias for x in layers}
-        others = [operands[x.number] for x in small if x is not None]
-        if not all(type(x) is not CodedWeight and _is_flat(x) for x in others):
+        small = {x for stage in stages for x in stage.weights} | {x.bias for x in linear}
+        others = {x.number: operands[x.number] for x in small if x is not None}
+        if not all(type(x) is not CodedWeight and _is_flat(x) for x in others.values()):
             raise UnfusableError("a weight outside its linear layers is coded, or is not dense")
-        self._plain = [*self._mirrored, *others]
-        self._storages = [x.untyped_storage() for x in (*self._plain, *map(_codes, self._coded))]
-        if {*self._storages[: len(self._mirrored)]} & {*self._storages[len(self._mirrored) :]}:
+        if {x.untyped_storage() for x in self._mirrored} & {
+            x.untyped_storage() for x in others.values()
+        }:
             raise UnfusableError("its weights share memory with its biases")
+        self._plain = [*self._mirrored, *others.values()]
+        for own in linear:
+            _native_layer(operands, own)  # The first use of a mapped weight moves it.
+        # What changes from here on is noticed at the next call, and until then stays alive.
         self._places, self._changes = self._read(), Mirror.changes
+        held = [x.detach() if place in others else x for place, x in enumerate(operands)]
+        super().__init__(held, {x: _native_layer(held, x) for x in linear})
 
     def _read(self) -> list[Any]:
         tensors = [*self._plain, *map(_codes, self._coded)]
@@ -85,6 +91,7 @@ class LiveWeights(Weights):
         ]
 
     def are_current(self) -> bool:
+        Mirror.notice_finished_writes()
         return (
             self._read() == self._places
             and all(map(is_unwritten, self._mirrored))
@@ -97,7 +104,7 @@ class LiveWeights(Weights):
         changes = Mirror.changes
         for own, layer in self._layers.items():
             if type(weight := self.operands[own.weight.number]) is not CodedWeight:
-                entry = Mirror.entry(weight, Form.of(weight, own.transposed, False), False)
+                entry, _ = Mirror.entry(weight, Form.of(weight, own.transposed, False), False)
                 if entry is None or entry.codes is not layer.codes:
                     return False
         self._changes = changes
@@ -116,6 +123,7 @@ def _native_layer(operands: list[Any], own: LinearOperands) -> NativeLayer:
         if codes is None or weight.form.centred:
             raise UnfusableError("a weight was coded for another use")
         return NativeLayer(codes, None, *rest)
-    if (entry := Mirror.entry(weight, Form.of(weight, own.transposed, False), False)) is None:
+    entry, storage = Mirror.entry(weight, Form.of(weight, own.transposed, False), False)
+    if entry is None:
         raise UnfusableError(WRITABLE_BY_OTHERS)
-    return NativeLayer(entry.codes, entry.floats, *rest)
+    return NativeLayer(entry.codes, entry.floats, *rest, storage)

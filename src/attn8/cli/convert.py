@@ -17,7 +17,7 @@ def convert(
     """Store a transformers or diffusers model in 8 bits."""
     from rich.filesize import decimal
 
-    from attn8.lab.measure.converting import convert_checkpoint
+    from attn8.checkpoints.converting import convert_checkpoint
 
     before, after = convert_checkpoint(name, out, skip or [], precision.lower())
     print(f"Weights: {decimal(before)} before, {decimal(after)} after ({after / before:.0%})")

@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from attn8.checkpoints.hub import ModelUnavailableError
 from attn8.cli.outputs import refuse_overwriting
 from attn8.dispatch.attention import attention
 from attn8.dispatch.record import Calls, record
-from attn8.lab.measure.hub import ModelUnavailableError
 from attn8.numerics.metrics import relative_error
 from attn8.timing import alternate, speedup
 

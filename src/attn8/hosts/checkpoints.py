@@ -1,13 +1,23 @@
 """What the quantizers of transformers and diffusers have in common."""
 
-from collections.abc import Iterable
+import functools
+import glob
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
-from attn8.hosts.convert import METHOD, code_weights, note_in_configs, weight_forms
+from attn8.hosts.convert import (
+    METHOD,
+    code_weights,
+    has_coded_weights,
+    note_in_configs,
+    stored_settings,
+    weight_forms,
+)
 from attn8.hosts.install import install_policy
 from attn8.hosts.modules import named_modules
+from attn8.hosts.patch import handler_of, patch_of
 from attn8.hosts.policy import Policy, checked_globs
 from attn8.spec.checks import check_method
 from attn8.spec.method import Method
@@ -54,23 +64,36 @@ class Loading:
             self._policy = self._policy.moved(modules, getattr(model, "base_model_prefix", ""))
         self._policy.fitted(modules, set())
         ties = getattr(model, "all_tied_weights_keys", None)
-        self._forms = {} if is_stored else weight_forms(model, self._policy, ties)
+        forms = weight_forms(model, self._policy, ties).items()
+        self.forms = {name: form for name, form in forms if isinstance(form, Form)}
 
     def codes(self, name: str) -> bool:
-        return isinstance(self._forms.get(name), Form)
+        """Whether it converts this weight while loading."""
+        return not self._is_stored and name in self.forms
+
+    def refuse_disk(self, device_map: Any) -> None:
+        """The hosts would write a weight there in a form that they cannot read back."""
+        places = device_map if isinstance(device_map, dict) else {}
+        for name in self.forms:
+            around = [x for x in places if not x or f"{name}.".startswith(f"{x}.")]
+            if around and places[max(around, key=len)] == "disk":
+                raise ValueError(
+                    f"attn8 cannot offload {name} to disk while loading. Leave out device_map or "
+                    "raise max_memory: a converted checkpoint stays on disk, and is read as needed"
+                )
 
     def loaded(self, name: str, value: Tensor, empty: Tensor) -> Tensor:
         """What the model is to hold, given what the checkpoint does."""
         if self._is_stored and looks_coded(value) and empty.is_floating_point():
-            return nn.Parameter(CodedWeight.stored(value, empty, name), requires_grad=False)
+            return nn.Parameter(CodedWeight.stored(value, empty, name))
         if not self.codes(name):  # transformers 5.17 leaves a renamed weight in its stored type.
             return value.to(empty.dtype) if value.is_floating_point() else value
         if value.shape != empty.shape:
             raise ValueError(
                 f"{name} has shape {tuple(value.shape)}, and the model needs {tuple(empty.shape)}"
             )
-        coded = CodedWeight.of(value, self._forms[name])  # type: ignore[arg-type]
-        return value if coded is None else nn.Parameter(coded, requires_grad=False)
+        coded = CodedWeight.of(value, self.forms[name])
+        return value if coded is None else nn.Parameter(coded)
 
     def finish(self, model: nn.Module) -> None:
         if not (self._is_stored or any(x.is_meta for x in model.parameters())):
@@ -80,3 +103,45 @@ class Loading:
         # Other quantized models cannot change their float type, so the hosts would refuse that.
         for name in ("is_quantized", "quantization_method", "hf_quantizer"):
             vars(model).pop(name, None)
+
+
+def teach(base: Any, set_config: Callable[[Any, dict[str, Any] | None], None]) -> None:
+    """Has a host's models count their codes' bytes, and name attn8 in any checkpoint of them."""
+    save, footprint = base.save_pretrained, base.get_memory_footprint
+
+    @functools.wraps(save)
+    def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        patch = patch_of(self)
+        is_whole = patch is not None and patch.is_root and not patch.installation.policy.reaches
+        if not is_whole and any(map(has_coded_weights, self.modules())):
+            set_config(self, stored_settings(_policy_of_parts(self)))
+        return save(self, *args, **kwargs)
+
+    @functools.wraps(footprint)
+    def get_memory_footprint(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        coded: Iterable[Any] = (x for x in self.parameters() if type(x) is CodedWeight)
+        saved = sum(x.numel() * x.element_size() - x.held_bytes for x in coded)
+        return footprint(self, *args, **kwargs) - saved
+
+    base.save_pretrained, base.get_memory_footprint = save_pretrained, get_memory_footprint
+
+
+def _policy_of_parts(model: nn.Module) -> Policy:
+    """For a model of which parts were converted: one that skips all the others."""
+    modules = dict(named_modules(model))
+    handlers = {name: own for name, x in modules.items() if (own := handler_of(x))}
+    active = [name for name, x in handlers.items() if x.method.precision != "exact"]
+    active += [name for name, x in modules.items() if has_coded_weights(x)]
+    kept = {".".join(x.split(".")[:depth]) for x in active for depth in range(x.count(".") + 2)}
+    skip = [
+        glob.escape(name)
+        for name, x in modules.items()
+        if name not in kept and name.rpartition(".")[0] in kept and _may_be_reached(x)
+    ]
+    patches = (patch_of(modules[name]) for name in active)
+    methods = (patch.installation.policy.method for patch in patches if patch)
+    return Policy(next(methods, Method()), True, skip=tuple(skip))
+
+
+def _may_be_reached(module: nn.Module) -> bool:
+    return any(x.ndim > 1 for x in module.parameters())

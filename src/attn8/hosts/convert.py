@@ -79,7 +79,7 @@ def code_weights(model: Any, policy: Policy) -> None:
     for identity, own in places.items():
         weight = getattr(*own[0])
         if (coded := CodedWeight.of(weight, chosen[identity])) is not None:
-            parameter = nn.Parameter(coded, requires_grad=False)
+            parameter = nn.Parameter(coded, weight.requires_grad)
             for module, key in own:
                 setattr(module, key, parameter)
                 state.add_hooks(module)
@@ -102,12 +102,14 @@ def has_coded_weights(module: nn.Module) -> bool:
     return any(type(x) is CodedWeight for x in module.parameters(recurse=False))
 
 
+def stored_settings(policy: Policy) -> dict[str, Any]:
+    settings = {"quant_method": METHOD, "version": VERSIONS["checkpoint"]}
+    return settings | {"skip": list(policy.skip), "precision": policy.method.precision}
+
+
 def note_in_configs(model: Any, policy: Policy) -> None:
     """So that `save_pretrained` writes a checkpoint which `from_pretrained` knows."""
-    settings = {"quant_method": METHOD, "version": VERSIONS["checkpoint"]}
-    _set_configs(
-        model, settings | {"skip": list(policy.skip), "precision": policy.method.precision}
-    )
+    _set_configs(model, stored_settings(policy))
 
 
 def _set_configs(model: Any, settings: dict[str, Any] | None) -> None:
@@ -125,10 +127,14 @@ def weight_bytes(model: Any) -> int:
     for _, module in named_modules(model):
         is_mirrored = (patch := patch_of(module)) is not None and patch.role.kind in OF_WEIGHTS
         for x in module.parameters(recurse=False):
-            own: list[Tensor] = [x.codes] if type(x) is CodedWeight else [x]
+            own: list[Tensor] = [x]
             own += Mirror.codes_of(x) if is_mirrored and type(x) is nn.Parameter else []
             held |= {id(y): y for y in own}
-    return sum(x.numel() * x.element_size() for x in held.values() if not nn.parameter.is_lazy(x))
+    return sum(
+        x.held_bytes if type(x) is CodedWeight else x.numel() * x.element_size()
+        for x in held.values()
+        if not nn.parameter.is_lazy(x)
+    )
 
 
 def float_shares(model: Any, policy: Policy) -> dict[str, float]:

@@ -39,7 +39,7 @@ from attn8.weights.mirror import Mirror
 
 _FOREIGN_LINEAR = "another library has replaced the forward of its linear layers"
 
-_updating = threading.Lock()
+_updating = threading.RLock()  # A thread that serves would put back what another removes.
 
 
 def install_policy(model: Any, policy: Policy) -> None:
@@ -51,15 +51,17 @@ def install_policy(model: Any, policy: Policy) -> None:
 def install(model: Any, installation: Installation) -> None:
     """Replaces any earlier installation."""
     transformers.refuse_if_too_old(module for _, module in named_modules(model))
-    uninstall(model)
     transformers.connect()
-    for prefix, root in roots(model).items():
-        _update(root, prefix, installation)
+    with _updating:
+        uninstall(model)
+        for prefix, root in roots(model).items():
+            _update(root, prefix, installation)
 
 
 def uninstall(model: Any) -> None:
-    for _, module in named_modules(model):
-        _remove_patch(module)
+    with _updating:
+        for _, module in named_modules(model):
+            _remove_patch(module)
 
 
 def _remove_patch(module: nn.Module) -> None:
@@ -154,7 +156,7 @@ def run_root(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
         handler.caller.expect_attention()
         return result
     module = target.module()
-    if patch.structure is None or patch.structure.differs_from(module):
+    if (structure := patch.structure) is None or structure.differs_from(module):
         with _updating:
             if patch_of(module) is patch and not is_replica(module):
                 _update(module, handler.caller.name or "", patch.installation)

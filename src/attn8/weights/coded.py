@@ -1,6 +1,7 @@
 """A weight that owns its codes, and to all other code is a tensor of floats."""
 
 import copy
+import threading
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -18,14 +19,14 @@ from attn8.torch_private import (
     written_arguments,
 )
 from attn8.weights import coding
-from attn8.weights.format import DTYPES, SLICE, Form, checked_form
+from attn8.weights.format import DTYPES, Form
+from attn8.weights.history import History
+from attn8.weights.validate import checked_form, require_whole
 
-# A write to more than this share of a weight is coded on another grid. On the same one, a change
-# of under half a step, as a LoRA often is, would be rounded away.
-_SHARE_FOR_A_NEW_GRID = 1 / 16
 _TRACED_VIEWS = ("detach", "alias", "t", "transpose", "permute")
 _NOT_FINITE = "a weight in 8 bits holds only finite numbers; call attn8.remove first"
 _data: Any = Tensor.data
+_writing = threading.RLock()  # A write reads the whole weight, and would undo another's.
 
 _library = torch.library.Library("attn8", "FRAGMENT")
 _library.define("decode(Tensor codes, int[] form, int dtype, Tensor? rows) -> Tensor")
@@ -36,6 +37,8 @@ class CodedWeight(Tensor):
 
     codes: Tensor
     form: Form
+    history: History
+    _is_of_one_that_trains = False  # As the `data` of a parameter that has a gradient is.
     # Runs a product with one on the codes, or returns None. `products` sets it.
     run_product: ClassVar[Callable[[str, Any, dict[str, Any]], Tensor | None]]
 
@@ -46,11 +49,14 @@ class CodedWeight(Tensor):
         return nn.Parameter(weight, requires_grad)
 
     @classmethod
-    def around(cls, codes: Tensor, form: Form, dtype: torch.dtype, view: Any = None) -> Any:
+    def around(
+        cls, codes: Tensor, form: Form, dtype: torch.dtype, view: Any = None,
+        history: History | None = None,
+    ) -> Any:  # fmt: skip
         """A view is the shape, strides and offset that it would have in the dense weight."""
         shape, *rest = view or (form.shape,)
         self = tensor_without_data(cls, shape, dtype, codes.device, *rest)
-        self.codes, self.form = codes, form
+        self.codes, self.form, self.history = codes, form, history or History()
         return self
 
     @classmethod
@@ -60,14 +66,22 @@ class CodedWeight(Tensor):
         return cls.around(codes, form, weight.dtype) if coding.is_finite(codes, form) else None
 
     @classmethod
-    def stored(cls, codes: Tensor, like: Tensor, name: str) -> Any:
+    def stored(cls, codes: Tensor, like: Tensor, name: str, is_trusted: bool = False) -> Any:
         """From the bytes of a state dict, in the shape and float type of another tensor."""
         codes = codes if codes.is_contiguous() and codes.data_ptr() % 4 == 0 else codes.clone()
-        return cls.around(codes, checked_form(codes, like.shape, name), like.dtype)
+        form = checked_form(codes, like.shape, name)
+        if not is_trusted:
+            require_whole(codes, form, name)
+        return cls.around(codes, form, like.dtype)
 
     @property
     def is_whole(self) -> bool:
         return self.shape == self.form.shape and self.is_contiguous() and not self.storage_offset()
+
+    @property
+    def held_bytes(self) -> int:
+        """Of its codes, and of what writes have left beside them."""
+        return self.codes.nbytes + self.history.nbytes
 
     def matrix_codes(self, transposed: bool) -> Tensor | None:
         """If this is one whole matrix, whose outputs are its last axis where it is transposed."""
@@ -81,8 +95,11 @@ class CodedWeight(Tensor):
         return None if rest else self.codes.view(form.experts, -1)[index]
 
     def decoded(self, rows: Tensor | None = None) -> Tensor:
-        form, dtype = [int(x) for x in self.form], DTYPE_NUMBERS[self.dtype]
-        dense: Tensor = torch.ops.attn8.decode.default(self.codes, form, dtype, rows)
+        if (floats := self.history.floats) is None:
+            form, dtype = [int(x) for x in self.form], DTYPE_NUMBERS[self.dtype]
+            dense: Tensor = torch.ops.attn8.decode.default(self.codes, form, dtype, rows)
+        else:
+            dense = floats.clone() if rows is None else floats.index_select(0, rows)
         return dense if rows is not None or self.is_whole else dense.as_strided(*_view_of(self))
 
     @classmethod
@@ -91,7 +108,8 @@ class CodedWeight(Tensor):
         if (out := func.decompose(*args, **kwargs)) is not NotImplemented:
             return out  # Inference mode hands composite operators over whole.
         if any(type(x) is CodedWeight for x in _flat(written_arguments(func, args, kwargs))):
-            return _write(func, args, kwargs)
+            with _writing:
+                return _write(func, args, kwargs)
         own = args[0] if args and type(args[0]) is CodedWeight else None
         if own is not None and func.is_view:
             out = own._view(func, args[1:], kwargs)
@@ -112,7 +130,8 @@ class CodedWeight(Tensor):
             return None
         with torch.inference_mode(self.is_inference()):
             out = tree_map(
-                lambda x: self.around(self.codes, self.form, x.dtype, _view_of(x)), found
+                lambda x: self.around(self.codes, self.form, x.dtype, _view_of(x), self.history),
+                found,
             )
             return with_aliasing_of(func, (self, *args), kwargs, out)
 
@@ -120,9 +139,8 @@ class CodedWeight(Tensor):
         if not self.is_whole or dtype not in (*DTYPES, torch.float64):
             return None
         device, is_async = options.get("device") or self.device, options.get("non_blocking", False)
-        return self.around(
-            self.codes.to(device, non_blocking=is_async, copy=True), self.form, dtype
-        )
+        codes = self.codes.to(device, non_blocking=is_async, copy=True)
+        return self.around(codes, self.form, dtype, None, self.history.moved(device, dtype))
 
     def _rows(self, name: str, args: Any) -> Tensor | None:
         if name == "index_select":
@@ -137,21 +155,27 @@ class CodedWeight(Tensor):
         shape = flat.shape if name == "index_select" else rows.shape
         return self.decoded(flat).view(*shape, self.form.inputs)
 
-    def _store(self, dense: Tensor, before: Tensor) -> None:
-        if self.is_meta:
-            return
-        is_changed = dense != before
-        if is_changed.sum() > _SHARE_FOR_A_NEW_GRID * dense.numel():
-            codes = coding.encode(dense, self.form, self._signs().roll(1))
-        else:
-            codes = coding.encode_changes(self.codes, self.form, dense, is_changed)
+    def _trains(self) -> bool:
+        return self._is_of_one_that_trains or (
+            self.requires_grad and self.is_leaf and self.grad is not None
+        )
+
+    def _written(self, before: Tensor, after: Tensor) -> tuple[Tensor, History]:
+        codes, history = self.history.written(self.codes, self.form, before, after, self._trains())
         if not coding.is_finite(codes, self.form):
             raise ValueError(_NOT_FINITE)
+        return codes, history
+
+    def _store(self, codes: Tensor, history: History) -> None:
+        """Its views see both."""
         self.codes.copy_(codes)
+        vars(self.history).update(vars(history))
 
     @property
     def data(self) -> Tensor:
-        return _data.__get__(self)  # type: ignore[no-any-return]
+        alias = _data.__get__(self)
+        alias._is_of_one_that_trains = self._trains()
+        return alias  # type: ignore[no-any-return]
 
     @data.setter
     def data(self, new: Tensor) -> None:
@@ -161,17 +185,26 @@ class CodedWeight(Tensor):
                     f"a weight in 8 bits cannot become {new.dtype} of shape {tuple(new.shape)}; "
                     "call attn8.remove first"
                 )
-            floats, form = decoded(new), Form.of(new, *self.form[2:4])
-            signs = None if self.is_meta else self._signs().roll(1).to(new.device)
-            codes = coding.encode(floats, form, signs)
-            if not coding.is_finite(codes, form):
-                raise ValueError(_NOT_FINITE)
-            new = self.around(codes, form, new.dtype)
+            new = self._with_values(decoded(new).detach())
         _data.__set__(self, new)
-        self.codes, self.form = new.codes, new.form
+        vars(self).update(codes=new.codes, form=new.form, history=new.history)
 
-    def _signs(self) -> Tensor:
-        return self.form.parts(self.codes[: self.form.matrix_bytes]).gains[:SLICE].sign()
+    def _with_values(self, floats: Tensor) -> Any:
+        """They may well have been computed from its own."""
+        if (
+            self.is_whole
+            and (floats.shape, floats.device) == (self.shape, self.device)
+            and not self.is_meta
+        ):
+            after = floats.clone(memory_format=torch.contiguous_format)
+            codes, history = self._written(self.decoded().to(floats.dtype), after)
+            own = history.moved(floats.device, floats.dtype)
+            return self.around(
+                codes.clone() if codes is self.codes else codes, self.form, floats.dtype, None, own
+            )
+        if (new := self.of(floats, Form.of(floats, *self.form[2:4]))) is None:
+            raise ValueError(_NOT_FINITE)
+        return new
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.decoded().numpy(force=force)
@@ -196,7 +229,13 @@ class CodedWeight(Tensor):
         return self.codes.is_shared()  # type: ignore[no-any-return]
 
     def pin_memory(self, *args: Any) -> Any:
-        return self.around(self.codes.pin_memory(*args), self.form, self.dtype, _view_of(self))
+        return self.around(
+            self.codes.pin_memory(*args),
+            self.form,
+            self.dtype,
+            _view_of(self),
+            self.history.moved(self.device, self.dtype),
+        )
 
     def is_pinned(self, *args: Any) -> bool:
         return self.codes.is_pinned(*args)
@@ -219,15 +258,19 @@ class CodedWeight(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = {"form": self.form._asdict(), "dtype": self.dtype, "view": _view_of(self)}
         state |= {"is_parameter": isinstance(self, nn.Parameter), "trains": self.requires_grad}
-        return reduced("weight", state, self.codes)
+        floats = () if self.history.floats is None else (self.history.floats,)
+        return reduced("weight", state, self.codes, *floats)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        load, (state, codes) = self.__reduce_ex__(None)
-        return load(state, copy.deepcopy(codes, memo))
+        load, (state, codes, *_) = self.__reduce_ex__(None)
+        own = load(state, copy.deepcopy(codes, memo))
+        own.history = memo.setdefault(id(self.history), copy.copy(self.history))
+        return own
 
 
-def _rebuild(state: dict[str, Any], codes: Tensor) -> Any:
-    weight = CodedWeight.around(codes, Form(**state["form"]), state["dtype"], state["view"])
+def _rebuild(state: dict[str, Any], codes: Tensor, floats: Tensor | None = None) -> Any:
+    given = Form(**state["form"]), state["dtype"], state["view"], History(floats)
+    weight = CodedWeight.around(codes, *given)
     return nn.Parameter(weight, state["trains"]) if state["is_parameter"] else weight
 
 
@@ -249,10 +292,13 @@ def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise RuntimeError(f"a weight in 8 bits takes no {name}; call attn8.remove first")
     if name == "copy_" and type(args[1]) is CodedWeight and args[0].form == args[1].form:  # noqa: SIM102
         if args[0].is_whole and args[1].is_whole:
-            args[0].codes.copy_(args[1].codes)
+            args[0]._store(args[1].codes, args[1].history.moved(args[0].device, args[0].dtype))
             return args[0]
     targets = {id(x): x for x in written if type(x) is CodedWeight}
-    before = {key: x.around(x.codes, x.form, x.dtype).decoded() for key, x in targets.items()}
+    before = {
+        key: x.around(x.codes, x.form, x.dtype, None, x.history).decoded()
+        for key, x in targets.items()
+    }
     after = {key: x.clone() for key, x in before.items()}
     views = {key: after[key].as_strided(*_view_of(x)) for key, x in targets.items()}
 
@@ -261,7 +307,8 @@ def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     out = func(*tree_map(plain, args), **tree_map(plain, kwargs))
     for key, x in targets.items():
-        x._store(after[key], before[key])
+        if not x.is_meta:
+            x._store(*x._written(before[key], after[key]))
     owners = {id(view): targets[key] for key, view in views.items()}
     return tree_map(lambda x: owners.get(id(x), x), out)
 

@@ -1,6 +1,7 @@
 """Codes and decodes weights: natively on a CPU, and otherwise in plain PyTorch."""
 
 import functools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ from attn8.weights.format import BAND, DTYPES, LIVE_OUTPUTS, MOST_NORM, OFFSET, 
 
 _SAMPLED_ROWS, _SAMPLED_VOCABULARY = 256, 4096
 _QUIETEST_COLUMN = 1 / 16  # Of the mean: the sample may have missed its peaks.
-_NUMBERS_AT_ONCE = 1 << 22
+_NUMBERS_AT_ONCE = 1 << 20
+_MOST_DRIFT = 0.5  # Of gains that stay, in their logarithm; of a centre, in the size of a row.
 
 
 @functools.cache
@@ -29,56 +31,77 @@ def _is_native(codes: Tensor) -> bool:
     return codes.is_cpu and not NO_KERNELS
 
 
-@torch.no_grad()
-def encode(weight: Tensor, form: Form, signs: Tensor | None = None) -> Tensor:
-    """`signs` are those of a slice's channels before it is rotated."""
-    codes = weight.new_empty(form.nbytes, dtype=torch.uint8)
-    if weight.is_meta:
-        return codes
+def matrices(weight: Tensor, form: Form) -> Tensor:
+    """As [experts, outputs, inputs], even if there is only one."""
     rows_first = (weight.mT if form.transposed else weight).detach()
-    each = rows_first if form.experts else rows_first[None]
-    with torch.autocast(weight.device.type, enabled=False):
-        for matrix, own in zip(each, codes.split(form.matrix_bytes), strict=True):
-            parts = form.parts(own)
-            parts.centre.zero_()
-            parts.noise.zero_()
-            parts.header.copy_(form.header())
-            _condition(matrix, form, parts, _rotation(weight.device)[0] if signs is None else signs)
-            _encode_matrix(matrix, own, parts)
+    return rows_first if form.experts else rows_first[None]
+
+
+def chunks(matrix: Tensor) -> tuple[Tensor, ...]:
+    """Whole bands, few enough to copy as floats."""
+    return torch.split(matrix, BAND * max(1, _NUMBERS_AT_ONCE // (BAND * matrix.shape[1])))
+
+
+@torch.no_grad()
+def encode(weight: Tensor, form: Form) -> Tensor:
+    codes = weight.new_empty(form.nbytes, dtype=torch.uint8)
+    if not weight.is_meta:
+        for matrix, own in zip(matrices(weight, form), codes.split(form.matrix_bytes), strict=True):
+            _condition(matrix, form, form.parts(own))
+            _encode_matrix(matrix, own, form.parts(own), 1.0)
     return codes
 
 
 @torch.no_grad()
-def encode_changes(codes: Tensor, form: Form, weight: Tensor, is_changed: Tensor) -> Tensor:
-    """A copy of the codes, in which only the rows that have changed are rounded again."""
-    new = codes.clone()
-    each = [(x.mT if form.transposed else x).reshape(-1, *form[:2]) for x in (weight, is_changed)]
-    sizes = form.matrix_bytes
-    for matrix, changed, own, old in zip(*each, new.split(sizes), codes.split(sizes), strict=True):
+def encode_again(
+    codes: Tensor, form: Form, weight: Tensor, is_changed: Tensor, stretch: float
+) -> tuple[Tensor, Tensor]:
+    """New codes whose steps are longer by a factor, and which of their rows were rounded.
+
+    For as long as its gains suit a matrix, it keeps them, and the rows that have not changed.
+    """
+    new, is_rounded, size = codes.clone(), is_changed.clone(), form.matrix_bytes
+    each = matrices(weight, form), is_rounded, new.split(size), codes.split(size)
+    for matrix, changed, own, old in zip(*each, strict=True):
+        if not changed.any():
+            continue
         parts, before = form.parts(own), form.parts(old)
-        parts.noise.zero_()
-        _encode_matrix(matrix, own, parts)
-        rows = pad(changed.any(1), (0, -form.outputs % BAND)).view(-1, 1, BAND)
-        parts.steps.copy_(parts.steps.where(rows, before.steps))
-        parts.codes.copy_(parts.codes.where(rows[:, None, ..., None], before.codes))
-    return new
+        _condition(matrix, form, parts)
+        if _are_alike(parts, before):
+            parts.gains.copy_(before.gains)
+            parts.centre.copy_(before.centre)
+        else:
+            changed.fill_(True)
+        _encode_matrix(matrix, own, parts, stretch)
+        rows = pad(changed, (0, -form.outputs % BAND)).view(-1, 1, BAND).to(own.device)
+        if not changed.all():
+            parts.steps.copy_(parts.steps.where(rows, before.steps))
+            parts.codes.copy_(parts.codes.where(rows[:, None, ..., None], before.codes))
+    return new, is_rounded
 
 
-def _encode_matrix(matrix: Tensor, codes: Tensor, parts: Parts) -> None:
+def _are_alike(parts: Parts, other: Parts) -> bool:
+    shift = (parts.centre - other.centre).norm() * other.inverse_sizes.median()
+    return bool((parts.gains / other.gains).abs().log().abs().max() < _MOST_DRIFT > shift)
+
+
+def _encode_matrix(matrix: Tensor, codes: Tensor, parts: Parts, stretch: float) -> None:
     matrix = matrix if matrix.dtype in DTYPES else matrix.float()
     if _is_native(codes):
-        rows = capsule(matrix.contiguous())
-        _native.encode_weights(machine.selected(), rows, capsule(codes), machine.threads())
-        return
-    with torch.autocast(codes.device.type, enabled=False):
-        _encode_rows(matrix, parts)
+        rows, isa = capsule(matrix.contiguous()), machine.selected()
+        _native.encode_weights(isa, rows, capsule(codes), stretch, machine.threads())
+    else:
+        _encode_rows(matrix, parts, stretch)
 
 
-def _condition(matrix: Tensor, form: Form, parts: Parts, signs: Tensor) -> None:
+def _condition(matrix: Tensor, form: Form, parts: Parts) -> None:
     """A loud input tends to meet quiet weights. The two share that difference, which needs no data.
 
     A vocabulary's rows have much in common, and its inputs a few very loud channels.
     """
+    parts.header.copy_(form.header())
+    parts.centre.zero_()
+    parts.noise.zero_()
     count = min(form.outputs, _SAMPLED_VOCABULARY if form.centred else _SAMPLED_ROWS)
     rows = torch.arange(count, device=matrix.device) * form.outputs // count
     sample = matrix[rows].float().nan_to_num_(0, 0, 0).clamp_(-1e15, 1e15)
@@ -87,23 +110,34 @@ def _condition(matrix: Tensor, form: Form, parts: Parts, signs: Tensor) -> None:
         sample -= centre
     sizes = sample.square_().sum(0).sqrt_()
     relative = (sizes / (sizes.mean() + 1e-30)).clamp_min(_QUIETEST_COLUMN)
-    parts.gains.view(-1, SLICE).copy_(signs)
+    parts.gains.view(-1, SLICE).copy_(_rotation(matrix.device)[0])
     parts.gains[: form.inputs] *= relative if form.centred else relative.sqrt()
 
 
-def _encode_rows(matrix: Tensor, parts: Parts) -> None:
-    padded, slices = len(parts.gains), len(parts.gains) // SLICE
-    bands = max(1, _NUMBERS_AT_ONCE // (BAND * padded))
-    for index, rows in enumerate(matrix.split(bands * BAND)):
+def rotated(matrix: Tensor, parts: Parts) -> Iterator[tuple[slice, Tensor]]:
+    """A few bands at a time, as [band, row, slice, channel]."""
+    padded, first = len(parts.gains), 0
+    for rows in chunks(matrix):
         x = (pad(rows.float(), (0, padded - rows.shape[1])) - parts.centre) / parts.gains
-        x = pad(x, (0, 0, 0, -len(x) % BAND)).view(-1, BAND, slices, SLICE)
-        x = x @ _rotation(x.device)[1]
+        x = pad(x, (0, 0, 0, -len(x) % BAND)).view(-1, BAND, padded // SLICE, SLICE)
+        with torch.autocast(x.device.type, enabled=False):
+            x = x @ _rotation(x.device)[1]
+        yield slice(first, first + len(x)), x
+        first += len(x)
+
+
+def as_stored(x: Tensor) -> Tensor:
+    return torch.unflatten(x, -1, (-1, 4)).permute(0, 2, 3, 1, 4)
+
+
+def _encode_rows(matrix: Tensor, parts: Parts, stretch: float) -> None:
+    slices = len(parts.gains) // SLICE
+    for own, x in rotated(matrix, parts):
         pair_norms = x.unflatten(-1, (-1, 2, 2)).square().sum((-1, -3)).sqrt()
-        steps = torch.maximum(x.abs().amax(-1) / OFFSET, pair_norms.amax(-1) / MOST_NORM)
+        steps = stretch * torch.maximum(x.abs().amax(-1) / OFFSET, pair_norms.amax(-1) / MOST_NORM)
         codes = (x / steps[..., None]).nan_to_num(0).round()
-        own = slice(index * bands, index * bands + len(x))
         parts.steps[own] = steps.mT
-        parts.codes[own] = (codes + OFFSET).unflatten(-1, (-1, 4)).permute(0, 2, 3, 1, 4)
+        parts.codes[own] = as_stored(codes + OFFSET)
         squares = codes.square().sum(-1) * steps.square()
         inverse = (
             (x.square().sum(-1) + steps.square()).sum(-1, keepdim=True).rsqrt().nan_to_num(posinf=0)
@@ -142,12 +176,12 @@ def decode(codes: Tensor, form: Form, dtype: torch.dtype, rows: Tensor | None = 
 
 def decode_whole(codes: Tensor, form: Form, dtype: torch.dtype) -> Tensor:
     """In the weight's own shape, and contiguous."""
-    matrices = [decode(own, form, dtype) for own in codes.split(form.matrix_bytes)]
-    matrices = [x.mT for x in matrices] if form.transposed else matrices
-    return torch.stack(matrices) if form.experts else matrices[0].contiguous()
+    each = [decode(own, form, dtype) for own in codes.split(form.matrix_bytes)]
+    each = [x.mT for x in each] if form.transposed else each
+    return torch.stack(each) if form.experts else each[0].contiguous()
 
 
 def is_finite(codes: Tensor, form: Form) -> bool:
     """Whether the weights were finite, and small enough to square."""
-    matrices = () if codes.is_meta else codes.split(form.matrix_bytes)
-    return all(bool(form.parts(own).noise.isfinite().all()) for own in matrices)
+    each = () if codes.is_meta else codes.split(form.matrix_bytes)
+    return all(bool(form.parts(own).noise.isfinite().all()) for own in each)

@@ -53,6 +53,11 @@ class Form(NamedTuple):
         return 4 * sum(self._words())
 
     @property
+    def start_bytes(self) -> int:
+        """Of a matrix, before its first band."""
+        return 4 * sum(self._words()[:-1])
+
+    @property
     def nbytes(self) -> int:
         return max(1, self.experts) * self.matrix_bytes
 
@@ -91,18 +96,3 @@ def header_form(codes: Tensor, name: str = "this weight") -> Form:
             f"{VERSIONS['weight']}; upgrade attn8"
         )
     return Form(outputs, inputs, bool(transposed), bool(centred))
-
-
-def checked_form(codes: Tensor, shape: torch.Size, name: str) -> Form:
-    """Raises unless the bytes are a whole weight of this shape."""
-    form = header_form(codes, name)
-    if len(shape) == 3:
-        form = form._replace(experts=shape[0])
-    if form.shape != shape:
-        raise ValueError(f"{name} has shape {form.shape}, and the model needs {tuple(shape)}")
-    if len(codes) != form.nbytes:
-        raise ValueError(
-            f"{name} has {len(codes)} bytes, and its shape {form.shape} needs {form.nbytes}; "
-            "it is truncated, or of another model"
-        )
-    return form

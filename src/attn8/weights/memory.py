@@ -36,24 +36,26 @@ def _are_its_only_users(tensors: list[Tensor]) -> bool:
     )
 
 
-def is_mapped_checkpoint(address: int) -> bool:
-    """Whether it lies in a private mapping of a safetensors or torch file, on Linux."""
+def mapped_checkpoint(address: int) -> range | None:
+    """The private mapping of a safetensors or torch file in which it lies, on Linux."""
     if sys.platform != "linux":
-        return False
+        return None
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         span, access, _, _, _, *path = line.split(maxsplit=5)
         start, end = (int(x, 16) for x in span.split(b"-"))
         if start <= address < end and access.endswith(b"p") and path and path[0].startswith(b"/"):
             head = ctypes.string_at(start, 9)
-            return head.startswith(b"PK") or head.endswith(b"{")
-    return False
+            return range(start, end) if head.startswith(b"PK") or head.endswith(b"{") else None
+    return None
 
 
-def release_pages(address: int, size: int) -> None:
-    """Those of a mapped file that lie wholly in this range. They would be read again if needed."""
+def release_pages(mapping: range, address: int, size: int) -> None:
+    """Those of a mapped file that lie wholly in this part. They would be read again if needed."""
+    # Or else reading a bias beside them would map a huge page of them again.
+    _advise(mapping, mmap.MADV_NOHUGEPAGE)
     first, last = -(-address // mmap.PAGESIZE), (address + size) // mmap.PAGESIZE
-    if first < last:
-        start, length = first * mmap.PAGESIZE, (last - first) * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED
-        )
+    _advise(range(first * mmap.PAGESIZE, last * mmap.PAGESIZE), mmap.MADV_DONTNEED)
+
+
+def _advise(pages: range, advice: int) -> None:
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(pages.start), ctypes.c_size_t(len(pages)), advice)

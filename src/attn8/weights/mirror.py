@@ -9,28 +9,28 @@ import ctypes
 import functools
 import threading
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from attn8.backends.cpu import _native, machine
 from attn8.backends.cpu.backend import capsule
-from attn8.torch_private import is_unwritten, mark_unwritten, swap_memory, users_of
-from attn8.weights import coding, memory
+from attn8.torch_private import is_unwritten, mark_unwritten, storage_address, swap_memory, users_of
+from attn8.weights import coding, memory, writers
 from attn8.weights.format import Form
+
+_EARLIER_MEMORY = "_attn8_earlier"  # Of a storage that has moved. Other threads may still read it.
 
 _lock = threading.RLock()
 _mirrors: "weakref.WeakKeyDictionary[UntypedStorage, Mirror]" = weakref.WeakKeyDictionary()
 
 
-@dataclass
-class Entry:
+class Entry(NamedTuple):
     codes: Tensor
     checksum: int
     # The weights as [outputs, inputs]. torch does not know it for theirs, so using it clears no
-    # mark. It is valid only while the weight is held.
+    # mark. It is valid only while their storage is held.
     floats: Tensor
     epoch: int  # Of its mirror, when it was last compared with the memory.
 
@@ -45,13 +45,26 @@ class Mirror:
         self._epoch, self._address = 0, 0
         self._is_marked = False
         self._refused_with: object = None  # The storage's users, when it could not be marked.
-        self._mapping: UntypedStorage | None = None  # The file's pages, once it has left them.
 
     @classmethod
-    def entry(cls, weight: Tensor, form: Form, may_read: bool) -> Entry | None:
-        """None if others can write the weight, unless it may be read in full to find out."""
-        storage = weight.untyped_storage()
-        key = weight.storage_offset(), weight.stride(), weight.dtype, form
+    def entry(
+        cls, weight: Tensor, form: Form, may_read: bool
+    ) -> tuple[Entry | None, UntypedStorage]:
+        """None if others can write the weight, unless it may be read in full to find out.
+
+        Another thread may give the weight other memory, so the caller must hold the storage.
+        """
+        cls.notice_finished_writes()
+        while True:
+            storage = weight.untyped_storage()
+            key = weight.storage_offset(), weight.stride(), weight.dtype, form
+            if weight.untyped_storage() is storage:
+                return cls._entry(weight, storage, key, may_read), storage
+
+    @classmethod
+    def _entry(
+        cls, weight: Tensor, storage: UntypedStorage, key: tuple[Any, ...], may_read: bool
+    ) -> Entry | None:
         self = _mirrors.get(storage)
         if self is not None and self._is_marked and is_unwritten(weight):
             entry = self._entries.get(key)
@@ -61,9 +74,18 @@ class Mirror:
             self = _mirrors.setdefault(storage, cls())
             if not (self._is_marked and is_unwritten(weight)):
                 self._epoch += 1
+                cls.changes += self._is_marked  # Before anyone sees the new mark.
                 self._is_marked = self._mark(weight, storage)
                 cls.changes += self._is_marked
-            return self._compared(weight, form, key) if self._is_marked or may_read else None
+            return self._compared(storage, key) if self._is_marked or may_read else None
+
+    @classmethod
+    def notice_finished_writes(cls) -> None:
+        if writers.unfinished and writers.have_any_finished():
+            with _lock:
+                cls.changes += 1
+                for self in writers.finished():
+                    self._epoch += 1
 
     @staticmethod
     def codes_of(weight: Tensor) -> list[Tensor]:
@@ -72,23 +94,15 @@ class Mirror:
 
     @classmethod
     def forget(cls, weight: Any) -> None:
-        """Frees its codes, and leaves its storage as attn8 found it."""
+        """Frees its codes and clears its mark. Its memory stays put: a thread may be reading it."""
         if type(weight) not in (Tensor, torch.nn.Parameter) or weight.layout != torch.strided:
             return
         with _lock:
-            if (self := _mirrors.pop(storage := weight.untyped_storage(), None)) is None:
+            if _mirrors.pop(storage := weight.untyped_storage(), None) is None:
                 return
             cls.changes += 1
             _unmark(weight)
             vars(storage).pop("resize_", None)
-            is_ours = self._mapping is not None and self._address == storage.data_ptr()
-            if self._mapping is not None and is_ours and memory.is_private(weight):
-                pages, own = (
-                    weight.new_empty(0, dtype=torch.uint8).set_(x) for x in (self._mapping, storage)
-                )
-                if not torch.equal(pages, own):
-                    pages.copy_(own)
-                swap_memory(storage, self._mapping)
 
     def _mark(self, weight: Tensor, storage: UntypedStorage) -> bool:
         self._address, users = _unmark(weight), (users_of(weight), storage.is_shared())
@@ -97,29 +111,35 @@ class Mirror:
         self._refused_with = users
         if not memory.is_private(weight):
             return False
-        if not mark_unwritten(weight):
+        if (clone := mark_unwritten(weight)) is None:
             # A mapped file cannot carry the mark. Memory that another library lends stays put.
-            if not memory.is_mapped_checkpoint(self._address):
+            if (file := memory.mapped_checkpoint(self._address)) is None:
                 return False
             if not swap_memory(storage, mapping := storage.clone()):
                 return False
-            memory.release_pages(self._address, storage.nbytes())
-            self._mapping, self._address = mapping, storage.data_ptr()
-            mark_unwritten(weight)
+            vars(storage)[_EARLIER_MEMORY] = mapping
+            memory.release_pages(file, self._address, storage.nbytes())
+            clone = mark_unwritten(weight)
+        if clone is not None and storage_address(clone) != storage_address(weight):
+            vars(storage)[_EARLIER_MEMORY] = clone  # A write has begun, and moved to a copy.
+        del clone
+        self._address = storage_address(weight)
+        writers.watch(self)
         # Sharded training frees weights so, after which torch could not clear the mark.
         vars(storage)["resize_"] = functools.partial(_resize, weakref.ref(storage))
         self._refused_with = None
         return True
 
-    def _compared(self, weight: Tensor, form: Form, key: tuple[Any, ...]) -> Entry:
-        span = 1 + sum((size - 1) * step for size, step in zip(weight.shape, key[1], strict=True))
-        if (key[0] + span) * weight.itemsize > weight.untyped_storage().nbytes():
-            raise ValueError(f"a weight of shape {tuple(weight.shape)} has had its storage freed")
-        start = self._address + key[0] * weight.itemsize
-        raw = (ctypes.c_char * (span * weight.itemsize)).from_address(start)
-        floats = torch.frombuffer(raw, dtype=weight.dtype)
+    def _compared(self, storage: UntypedStorage, key: tuple[Any, ...]) -> Entry:
+        offset, strides, dtype, form = key
+        span = 1 + sum((size - 1) * step for size, step in zip(form.shape, strides, strict=True))
+        if (offset + span) * dtype.itemsize > storage.nbytes():
+            raise ValueError(f"a weight of shape {form.shape} has had its storage freed")
+        start = self._address + offset * dtype.itemsize
+        raw = (ctypes.c_char * (span * dtype.itemsize)).from_address(start)
+        floats = torch.frombuffer(raw, dtype=dtype)
         checksum = _native.checksum(capsule(floats.view(torch.uint8)), machine.threads())
-        floats, old = floats.as_strided(weight.shape, key[1]), self._entries.get(key)
+        floats, old = floats.as_strided(form.shape, strides), self._entries.get(key)
         codes = old.codes if old and old.checksum == checksum else coding.encode(floats, form)
         entry = Entry(codes, checksum, floats.T if form.transposed else floats, self._epoch)
         self._entries[key] = entry

@@ -188,11 +188,13 @@ def _run_on_cpu(call: _Checked, tokens: int, method: Method) -> Outcome:
         return Outcome(reason=reason)
     else:
         may_read = tokens >= FEWEST_TOKENS_TO_CHECK or method.backend == "cpu"
-        if (entry := Mirror.entry(call.weight, form, may_read)) is None:
+        entry, storage = Mirror.entry(call.weight, form, may_read)
+        if entry is None:
             return Outcome(reason=WRITABLE_BY_OTHERS)
-        if bias is not None and bias.untyped_storage() is call.weight.untyped_storage():
+        if bias is not None and bias.untyped_storage() is storage:
             bias = bias.clone()  # Taking its address would count as a write to the weights.
         codes, floats = entry.codes, to_dlpack(entry.floats)
+    bias = None if bias is None else bias.detach()  # Another thread may give it other memory.
     out = x.new_empty((*x.shape[:-1], form.outputs), dtype=dtype)
     widened = _native.linear(
         isa, capsule(x if x.is_contiguous() else x.reshape(tokens, form.inputs)), capsule(codes),

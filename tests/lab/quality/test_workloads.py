@@ -22,8 +22,10 @@ def folder(tmp_path, monkeypatch):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     config = transformers.BertConfig(hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
+    ranking = transformers.BertConfig(**config.to_diff_dict(), num_labels=1)
     for name, model in {
         "bert": transformers.BertModel(config),
+        "reranker": transformers.BertForSequenceClassification(ranking),
         "llama": tiny_causal_lm("llama"),
     }.items():
         model.save_pretrained(name)
@@ -102,3 +104,40 @@ def test_what_cannot_be_honoured_is_refused(capsys, command, message):
     Path("texts/c.txt").write_text(" ")
     assert attn8_command("check", *command.split(), "--no-lines") == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.tsv", "query\ttext\tlabel\na cat\ta cat sat\t1\n"),
+        ("p.csv", "My pairs\nLabel;Passage;Query\n\n1;a cat sat;a cat\n"),
+        ("p.jsonl", '{"question": "a cat", "answer": "a cat sat", "label": 1}'),
+    ],
+)
+def test_a_cross_encoder_gets_pairs_and_no_column_is_dropped_silently(name, text):
+    Path(name).write_text(text)
+    assert run("reranker", name)[0] == [(1, 5)]
+    (work := Workload("reranker", [name], "float32", "cpu")).job()
+    assert f"These columns of {name} are left out: label." in work.notes
+
+
+def test_an_encoder_is_told_of_the_query_that_it_does_not_get():
+    Path("p.csv").write_text("query,text\na cat,a cat sat\n")
+    (work := Workload("bert", ["p.csv"], "float32", "cpu")).job()
+    assert "These columns of p.csv are left out: query." in work.notes
+    with pytest.raises(ValueError, match="pairs and others single"):
+        run("reranker", "p.csv", "a cat")
+
+
+@pytest.mark.pretrained
+def test_whisper_gets_the_beams_of_its_pipeline():
+    def beams_of(model, transcribe):
+        sizes, decoder = [], model.get_decoder()
+        decoder.layers[0].register_forward_hook(lambda _, args, __: sizes.append(len(args[0])))
+        transcribe()
+        return max(sizes)
+
+    job = Workload("openai/whisper-tiny", [], "float32", "cpu").job()
+    listen = transformers.pipeline("automatic-speech-recognition", "openai/whisper-tiny")
+    wanted = beams_of(listen.model, lambda: listen(torch.zeros(8000).numpy(), max_new_tokens=2))
+    assert beams_of(job.model, lambda: job.run(job.model)) == wanted > 1

@@ -1,6 +1,7 @@
 """Converts a diffusers model as it loads, and loads converted ones."""
 
 import functools
+import math
 from operator import attrgetter
 from typing import Any
 
@@ -12,10 +13,19 @@ from diffusers.quantizers import auto
 from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 
-from attn8.hosts.checkpoints import Loading, Settings
+from attn8.hosts.checkpoints import Loading, Settings, teach
 from attn8.hosts.convert import METHOD
+from attn8.weights import state
 from attn8.weights.coded import CodedWeight
-from attn8.weights.format import looks_coded
+from attn8.weights.format import Form, looks_coded
+
+# By the name of each layer that joins several: one of those.
+_JOINED = {
+    "to_qkv": "to_k",
+    "to_kv": "to_k",
+    "to_added_qkv": "add_k_proj",
+    "to_added_kv": "add_k_proj",
+}
 
 
 class _Name(str):
@@ -44,8 +54,27 @@ class _Quantizer(DiffusersQuantizer):
     def update_torch_dtype(self, torch_dtype: Any) -> Any:
         return torch_dtype or torch.get_default_dtype()  # Otherwise it would cast the codes.
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+    def _process_model_before_weight_loading(
+        self, model: Any, state_dict: Any = None, **_: Any
+    ) -> None:
+        if state_dict is not None:  # `from_single_file` takes any file for a converted one.
+            self.pre_quantized = any(map(looks_coded, state_dict.values()))
         self._loading = Loading(model, self.quantization_config, self.pre_quantized)  # type: ignore[arg-type]
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        if hasattr(self, "_loading"):  # By then "auto" has been worked out.
+            self._loading.refuse_disk(device_map)
+
+    def get_special_dtypes_update(self, model: Any, torch_dtype: Any) -> dict[str, torch.dtype]:
+        """`device_map` counts a weight by its type."""
+        forms = Loading(model, self.quantization_config, self.pre_quantized).forms  # type: ignore[arg-type]
+        codes = sum(math.prod(form.shape) for form in forms.values())
+        self._share_of_codes = codes / sum(form.nbytes for form in forms.values()) if codes else 1
+        return dict.fromkeys(forms, torch.uint8)
+
+    def adjust_max_memory(self, max_memory: Any) -> Any:
+        """What the steps take comes on top of a byte for each weight."""
+        return {device: int(size * self._share_of_codes) for device, size in max_memory.items()}
 
     def check_if_quantized_param(  # type: ignore[override]
         self, model: Any, value: Any, name: str, *_: Any, **__: Any
@@ -112,6 +141,18 @@ def _make_group_of_bytes(self: Any, *args: Any, **kwargs: Any) -> None:
         self.tensor_to_key = {x: key for key, x in self.key_to_tensor.items()}
 
 
+def _code_joined_projections(parent: Any, name: str, layer: Any) -> None:
+    """`fuse_qkv_projections` adds such a layer, and then copies the weights into it."""
+    source = getattr(parent, _JOINED[name], None) if name in _JOINED else None
+    if type(layer) is torch.nn.Linear and type(getattr(source, "weight", None)) is CodedWeight:
+        zeros = torch.zeros_like(layer.weight)
+        coded = CodedWeight.of(zeros, Form.of(zeros, False, False))
+        layer.weight = torch.nn.Parameter(coded, layer.weight.requires_grad)  # type: ignore[arg-type]
+        state.add_hooks(layer)
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_code_joined_projections)
+teach(ModelMixin, set_config)
 ModuleGroup.__init__ = _make_group_of_bytes  # type: ignore[method-assign]
 auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = Attn8Config
 auto.AUTO_QUANTIZER_MAPPING[METHOD] = _Quantizer

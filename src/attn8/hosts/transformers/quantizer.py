@@ -5,16 +5,15 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps, WeightConverter
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
+from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from attn8.hosts.checkpoints import Loading, Settings
+from attn8.hosts.checkpoints import Loading, Settings, teach
 from attn8.hosts.convert import METHOD
 
 
-@register_quantization_config(METHOD)
 class Attn8Config(Settings, QuantizationConfigMixin):  # type: ignore[misc]
     __doc__ = Settings.__doc__
 
@@ -42,19 +41,45 @@ class _Load(ConversionOps):
         return results
 
 
-@register_quantizer(METHOD)
+class _Renaming(WeightRenaming):
+    """A converted checkpoint has the model's own names, and some renamings would change those."""
+
+    __slots__ = ("_names", "_renamings")
+
+    def __init__(self, renamings: list[Any], model: Any) -> None:
+        super().__init__("$^", "")
+        prefix = f"{model.base_model_prefix}."
+        names = {name.removeprefix(prefix) for name in model.state_dict()}
+        self._renamings, self._names = renamings, names | {prefix + name for name in names}
+
+    def rename_source_key(self, source_key: str) -> tuple[str, None]:
+        for renaming in () if source_key in self._names else self._renamings:
+            source_key = renaming.rename_source_key(source_key)[0]
+        return source_key, None
+
+
 class _Quantizer(HfQuantizer):
     is_trainable = is_compileable = True
-    quantized_element_size = 1.0625
 
     def is_serializable(self, *_: Any) -> bool:
         return True
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+    def _process_model_before_weight_loading(
+        self, model: Any, device_map: Any = None, **_: Any
+    ) -> None:
         self.loading = Loading(model, self.quantization_config, self.pre_quantized)  # type: ignore[arg-type]
+        self.loading.refuse_disk(device_map)
+        self._model = model
         self.dtypes = model._get_dtype_plan(model.config.dtype)
         self.errors: list[ValueError] = []
-        self._keys = {name.rpartition(".")[2] for name, _ in model.named_parameters()}
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        if hasattr(self, "loading"):  # By then "auto" has been worked out.
+            self.loading.refuse_disk(device_map)
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        form = self.loading.forms.get(param_name)
+        return param.element_size() if form is None else form.nbytes / param.numel()
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return self.loading.codes(param_name)
@@ -67,7 +92,9 @@ class _Quantizer(HfQuantizer):
         if not self.pre_quantized:
             return conversions
         renamings = [x for x in conversions if not isinstance(x, WeightConverter)]
-        return renamings + [WeightConverter(f"{key}$", key, [_Load(self)]) for key in self._keys]
+        keys = {name.rpartition(".")[2] for name, _ in self._model.named_parameters()}
+        loads = [WeightConverter(f"{key}$", key, [_Load(self)]) for key in keys]
+        return [_Renaming(renamings, self._model), *loads]
 
     def postprocess_model(self, model: Any, **_: Any) -> Any:
         if self.errors:
@@ -87,3 +114,8 @@ def set_config(module: Any, settings: dict[str, Any] | None) -> None:
             del module.config.quantization_config
     if settings is None and vars(module).get("_weight_conversions") == []:
         del module._weight_conversions
+
+
+auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = Attn8Config
+auto.AUTO_QUANTIZER_MAPPING[METHOD] = _Quantizer
+teach(PreTrainedModel, set_config)

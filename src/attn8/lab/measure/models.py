@@ -5,16 +5,9 @@ from typing import Any
 import transformers
 from transformers.utils.hub import cached_file
 
+from attn8.checkpoints.hub import load_pretrained, load_whole, quieten_transformers
 from attn8.lab.measure.arms import DTYPES
-from attn8.lab.measure.hub import load_pretrained, quieten_transformers
 from attn8.spec.files import parse_json, read_text
-
-# Weights that no forward pass of ours depends on.
-_UNUSED = ("pooler.", "masked_spec_embed", "mask_token")
-
-
-class IncompleteError(ValueError):
-    """A checkpoint lacks weights of the class that it was to be loaded as."""
 
 
 def stored_settings(name: str, file: str) -> dict[str, Any]:
@@ -39,23 +32,6 @@ def load_config(name: str) -> Any:
     return load_pretrained(transformers.AutoConfig.from_pretrained, name)
 
 
-def load_whole(kind: Any, name: str, **options: Any) -> Any:
-    """The library would fill in what a checkpoint lacks at random. Its random pooler is noted."""
-    import attn8.integrations.transformers  # noqa: F401  The checkpoint may be in 8 bits.
-
-    model, loading = load_pretrained(
-        kind.from_pretrained, name, output_loading_info=True, **options
-    )
-    missing = sorted(loading["missing_keys"])
-    if needed := [key for key in missing if not any(part in key for part in _UNUSED)]:
-        raise IncompleteError(
-            f"{name} is no {type(model).__name__}: it lacks {len(needed)} weights, such as "
-            f"{needed[0]}, which would be random"
-        )
-    model.has_random_pooler = any("pooler." in key for key in missing)
-    return model
-
-
 def load_model(
     kind: Any, name: str, dtype: str = "float32", device: Any = "cpu", **options: Any
 ) -> Any:
@@ -65,8 +41,6 @@ def load_model(
 
 def load_pipeline(name: str, dtype: str, device: str) -> Any:
     import diffusers
-
-    import attn8.integrations.diffusers  # noqa: F401  The checkpoint may be in 8 bits.
 
     quieten_transformers()
     diffusers.utils.logging.set_verbosity_error()

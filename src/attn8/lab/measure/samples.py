@@ -9,7 +9,7 @@ import torch
 import transformers
 from PIL import Image, ImageOps
 
-from attn8.lab.measure.hub import load_pretrained
+from attn8.checkpoints.hub import load_pretrained
 from attn8.lab.measure.media import open_image, open_sound
 from attn8.lab.measure.models import most_tokens
 from attn8.spec.files import read_text

@@ -6,12 +6,20 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from attn8.lab.measure.hub import load_pretrained
+from attn8.checkpoints.hub import load_pretrained
 from attn8.spec.files import parse_json, read_text
 
 _COLUMNS = ("prompt", "prompts", "caption", "text")
-_WORDS_OF_PROMPTS = ("caption", "text")  # As in "blurry, text, watermark".
+_SURE_COLUMNS = ("prompt", "prompts")  # The others may be words, as in "blurry, text, watermark".
+# The columns of a pair, for a model that compares two texts.
+FIRST_OF_PAIRS = ("query", "question", "premise", "sentence1")
+SECOND_OF_PAIRS = (*_COLUMNS, "passage", "document", "answer", "hypothesis", "sentence2")
 _END = "\ufdd0"  # A noncharacter: it ends the table, unless an open quote has swallowed it.
+
+
+class Row(NamedTuple):
+    text: str
+    others: dict[str, str]  # The rest of its cells, by their columns' names in lower case.
 
 
 def load_prompts(source: str) -> list[str]:
@@ -19,33 +27,45 @@ def load_prompts(source: str) -> list[str]:
         from datasets import load_dataset
 
         return list(load_pretrained(load_dataset, "sayakpaul/drawbench", split="train")["Prompts"])
-    path = Path(source)
+    return [row.text for row in load_rows(Path(source))]
+
+
+def load_rows(path: Path, columns: tuple[str, ...] = _COLUMNS) -> list[Row]:
+    """The first of the columns that a table has holds its texts."""
     if path.suffix.lower() not in READERS:
-        raise ValueError(f"{source} is neither drawbench nor a {', '.join(READERS)} file")
+        raise ValueError(f"{path} is neither drawbench nor a {', '.join(READERS)} file")
     text = read_text(path).replace("\ufeff", "")  # Joined files have a mark before each part.
     text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)  # As pasted from a chat or a page.
     try:
-        prompts = [
-            prompt.strip() for prompt in READERS[path.suffix.lower()](text) if prompt.strip()
-        ]
+        rows = READERS[path.suffix.lower()](text, columns)
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from None
-    if not prompts:
+    if not (filled := [x._replace(text=x.text.strip()) for x in rows if x.text.strip()]):
         raise ValueError(f"{path} holds no prompt")
-    return prompts
+    return filled
 
 
-def _from_lines(text: str) -> list[str]:
-    return text.split("\n")
+def _from_lines(text: str, _: tuple[str, ...]) -> list[Row]:
+    return [Row(line, {}) for line in text.split("\n")]
+
+
+def _row(names: list[str], cells: list[Any], column: int) -> Row:
+    """Half an emoji breaks tokenizers."""
+    texts = ["" if x is None else str(x).encode(errors="replace").decode() for x in cells]
+    named = enumerate(zip(_cleaned(names), texts, strict=False))
+    others = {
+        name or f"column {i + 1}": x.strip() for i, (name, x) in named if i != column and x.strip()
+    }
+    return Row("".join(texts[column : column + 1]), others)
 
 
 def _cleaned(names: list[str]) -> list[str]:
     return [name.strip().strip('"').lower() for name in names]
 
 
-def _prompt_column(names: list[str]) -> int | None:
+def _prompt_column(names: list[str], columns: tuple[str, ...]) -> int | None:
     cleaned = _cleaned(names)
-    return next((cleaned.index(name) for name in _COLUMNS if name in cleaned), None)
+    return next((cleaned.index(name) for name in columns if name in cleaned), None)
 
 
 class _Header(NamedTuple):
@@ -59,23 +79,23 @@ class _Header(NamedTuple):
         return sum(map(bool, self.names))
 
 
-def _as_header(number: int, line: str) -> _Header | None:
+def _as_header(number: int, line: str, columns: tuple[str, ...]) -> _Header | None:
     splits = {x: _cleaned(next(csv.reader([line], delimiter=x))) for x in ",;\t|"}
     found = [
         _Header(number, delimiter, names, column)
         for delimiter, names in splits.items()
-        if (column := _prompt_column(names)) is not None
+        if (column := _prompt_column(names, columns)) is not None
     ]
     return max(found, key=lambda header: len(header.names), default=None)
 
 
-def _find_header(lines: list[str]) -> _Header:
+def _find_header(lines: list[str], columns: tuple[str, ...]) -> _Header:
     """The first line that names a prompt column, unless it is a title or may be data."""
     filled = [i for i, line in enumerate(lines[:20]) if line.strip(',;|\t "')]
-    headers = [header for i in filled if (header := _as_header(i, lines[i]))]
+    headers = [header for i in filled if (header := _as_header(i, lines[i], columns))]
     if not headers:
         raise ValueError(
-            f"no column is called {' or '.join(_COLUMNS)}; add a header, or save it as .txt"
+            f"no column is called {' or '.join(columns)}; add a header, or save it as .txt"
         )
     header = headers[0]
     if header.width == 1 and len(headers) > 1 and headers[1].width > 1:
@@ -92,12 +112,13 @@ def _find_header(lines: list[str]) -> _Header:
 
 
 def _is_sure(header: _Header) -> bool:
-    return header.names[header.column] not in _WORDS_OF_PROMPTS
+    is_of_pairs = any(name in FIRST_OF_PAIRS for name in header.names)
+    return is_of_pairs or header.names[header.column] in _SURE_COLUMNS
 
 
-def _from_table(text: str) -> list[str]:
+def _from_table(text: str, columns: tuple[str, ...]) -> list[Row]:
     lines = text.split("\n")
-    number, delimiter, names, column = _find_header(lines)
+    number, delimiter, names, column = _find_header(lines, columns)
     body = lines[number + 1 :]
     if len(names) == 1:
         delimiter = "\0"  # With one column, an unquoted comma belongs to the prompt.
@@ -116,18 +137,18 @@ def _from_table(text: str) -> list[str]:
                 f"{len(names)}; put quotes around a prompt that holds {delimiter!r}"
             )
         if sorted(_cleaned(row)) == sorted(names):  # The header of another file, joined to this.
-            column = _prompt_column(row) or 0
+            names, column = _cleaned(row), _prompt_column(row, columns) or 0
         else:
-            prompts += row[column : column + 1]
+            prompts.append(_row(names, row, column))
     return prompts
 
 
-def _from_json(text: str) -> list[str]:
+def _from_json(text: str, columns: tuple[str, ...]) -> list[Row]:
     """One array, or an item on each line."""
     if text.lstrip().startswith("["):
-        return [_prompt_of(x, f"item {i}") for i, x in enumerate(_parsed(text, "it"), 1)]
+        return [_row_of(x, f"item {i}", columns) for i, x in enumerate(_parsed(text, "it"), 1)]
     lines = {f"line {i}": line for i, line in enumerate(text.split("\n"), 1) if line.strip()}
-    return [_prompt_of(_parsed(line, place), place) for place, line in lines.items()]
+    return [_row_of(_parsed(line, place), place, columns) for place, line in lines.items()]
 
 
 def _parsed(text: str, place: str) -> Any:
@@ -137,12 +158,12 @@ def _parsed(text: str, place: str) -> Any:
         raise ValueError(f"{place} is not JSON: {error}") from None
 
 
-def _prompt_of(item: Any, place: str) -> str:
-    if isinstance(item, dict) and (column := _prompt_column(list(item))) is not None:
-        item = list(item.values())[column]
-    if not isinstance(item, str | None):
+def _row_of(item: Any, place: str, columns: tuple[str, ...]) -> Row:
+    cells = item if isinstance(item, dict) else {columns[0]: item}
+    column, values = _prompt_column([*cells], columns), [*cells.values()]
+    if column is None or not isinstance(values[column], str | None):
         raise ValueError(f'{place} is neither a string nor an object with a "prompt" string')
-    return (item or "").encode(errors="replace").decode()  # Half an emoji breaks tokenizers.
+    return _row([*cells], values, column)
 
 
 READERS = {".txt": _from_lines, ".csv": _from_table, ".tsv": _from_table}

@@ -7,7 +7,7 @@ import jiwer
 import transformers
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
-from attn8.lab.measure.hub import load_pretrained
+from attn8.checkpoints.hub import load_pretrained
 from attn8.lab.measure.media import list_files
 from attn8.lab.measure.models import load_config, load_model
 from attn8.lab.measure.samples import SPEECH, sound_inputs
@@ -29,12 +29,17 @@ class Transcriber:
     def load(self, file: Path) -> list[dict[str, Any]]:
         return sound_inputs(self.model, self._processor.feature_extractor, file)
 
-    def run(self, windows: list[dict[str, Any]]) -> str:
-        return " ".join(x.strip() for inputs in windows for x in self._transcribe(inputs))
+    def beams_of_the_pipeline(self) -> int:
+        """The checkpoint's own number, or else that of transformers' pipeline."""
+        usual = transformers.AutomaticSpeechRecognitionPipeline._default_generation_config
+        return int(self.model.generation_config.num_beams or usual.num_beams)
 
-    def _transcribe(self, inputs: dict[str, Any]) -> Any:
+    def run(self, windows: list[dict[str, Any]], **generation: Any) -> str:
+        return " ".join(x.strip() for each in windows for x in self._transcribe(each, generation))
+
+    def _transcribe(self, inputs: dict[str, Any], generation: dict[str, Any]) -> Any:
         if self._generates:
-            tokens = self.model.generate(**inputs)
+            tokens = self.model.generate(**inputs, **generation)
             return self._processor.batch_decode(tokens, skip_special_tokens=True)
         # Its blanks part repeated letters, so they must reach the tokenizer.
         return self._processor.tokenizer.batch_decode(self.model(**inputs).logits.argmax(-1))

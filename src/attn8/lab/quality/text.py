@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import transformers
 
+from attn8.checkpoints.hub import IncompleteError, load_pretrained
 from attn8.hosts.transformers.cache import Attn8Cache
 from attn8.hosts.transformers.cache_layers import bytes_of
 from attn8.lab.measure.arms import CACHES
-from attn8.lab.measure.hub import load_pretrained
-from attn8.lab.measure.models import IncompleteError, load_config, load_model
+from attn8.lab.measure.models import load_config, load_model
 from attn8.lab.measure.samples import default_text
 from attn8.lab.quality.runner import Settings, Task
 from attn8.spec.files import read_text

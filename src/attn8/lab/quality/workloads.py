@@ -140,9 +140,13 @@ def _transcribing(work: Workload) -> Job:
     work.takes_only()
     speech = Transcriber(work.name, work.dtype, work.device)
     windows = work.readable(work.files() or [SPEECH], speech.load)
-    work.notes.append("The job is to transcribe, and its drift is the share of words changed.")
+    beams = speech.beams_of_the_pipeline()
+    work.notes.append(
+        f"The job is to transcribe with {beams} beam{'s' * (beams > 1)}, as transformers' pipeline "
+        "does. Its drift is the share of words changed."
+    )
     batches = _stacked(work, windows, speech.model.main_input_name)
-    return Job(speech.model, lambda _: speech.run(batches))
+    return Job(speech.model, lambda _: speech.run(batches, num_beams=beams))
 
 
 def _painting(work: Workload) -> Job:
@@ -150,7 +154,9 @@ def _painting(work: Workload) -> Job:
     generation = Generation(steps=work.steps or _STEPS, height=work.length, width=work.length)
     painter = Painter(work.name, work.dtype, work.device, generation)
     if work.inputs:
-        items = painter.checked(_texts(work, _MOST_PROMPTS, by_lines=True, takes_words=True))
+        items = painter.checked(
+            [x for (x,) in _texts(work, _MOST_PROMPTS, by_lines=True, takes_words=True)]
+        )
     else:
         items = [_SAMPLE_PROMPT] if painter.takes_prompts else painter.usual(1)
     batches = work.batches(work.filled(items))
@@ -162,8 +168,10 @@ def _painting(work: Workload) -> Job:
     return _job_of(work, painter.pipeline, batches, lambda batch: painter.paint(batch, 0))
 
 
-def _texts(work: Workload, most: int, by_lines: bool, takes_words: bool = False) -> list[str]:
-    """An argument is a file or folder, or else the text itself if it has a space."""
+def _texts(
+    work: Workload, most: int, by_lines: bool, takes_words: bool = False, takes_pairs: bool = False
+) -> list[tuple[str, ...]]:
+    """Each is one text or a pair. An argument is a file or folder, or else a text with a space."""
     items: list[str | Path] = []
     for x in work.inputs:
         # Unlike Path.exists, this takes a name of any length.
@@ -171,14 +179,14 @@ def _texts(work: Workload, most: int, by_lines: bool, takes_words: bool = False)
         is_text = (" " in x or takes_words) and not is_a_path
         items += [x] if is_text else list_files([Path(x)])
 
-    def load(item: str | Path) -> list[str]:
+    def load(item: str | Path) -> list[tuple[str, ...]]:
         try:
             if isinstance(item, str):
                 texts = [item]
             elif not _is_a_list(work, item, by_lines):
                 texts = [read_text(item)]
             elif item.suffix.lower() in prompts.READERS:
-                texts = prompts.load_prompts(str(item))
+                return _from_table(work, item, takes_pairs)
             else:
                 texts = read_text(item).split("\n")
         except (ValueError, OSError) as error:
@@ -186,13 +194,28 @@ def _texts(work: Workload, most: int, by_lines: bool, takes_words: bool = False)
         if not any(map(str.strip, texts)):
             raise UnreadableError(f"{str(item)!r} holds no text")
         # Tokenizers refuse a lone surrogate.
-        return [x.encode(errors="replace").decode() for x in texts if x.strip()]
+        return [(x.encode(errors="replace").decode(),) for x in texts if x.strip()]
 
     texts, most = work.readable(items, load), max(most, work.batch)
+    if len({*map(len, texts)}) > 1:
+        raise ValueError("some of the inputs are pairs and others single texts; check them apart")
     if len(texts) > most:
         work.notes.append(f"{most} of the {len(texts)} texts stand for all.")
         return [texts[i * len(texts) // most] for i in range(most)]
     return texts
+
+
+def _from_table(work: Workload, file: Path, takes_pairs: bool) -> list[tuple[str, ...]]:
+    rows = prompts.load_rows(file, *[prompts.SECOND_OF_PAIRS] * takes_pairs)
+    names = [*dict.fromkeys(name for row in rows for name in row.others)]
+    first = next((x for x in prompts.FIRST_OF_PAIRS if x in names and takes_pairs), None)
+    if unused := [name for name in names if name != first]:
+        work.notes.append(f"These columns of {file.name} are left out: {', '.join(unused)}.")
+    if first is None:
+        return [(row.text,) for row in rows]
+    if lacking := sum(first not in row.others for row in rows):
+        work.notes.append(f"{lacking} rows of {file.name} have no {first}, and are left out.")
+    return [(row.others[first], row.text) for row in rows if first in row.others]
 
 
 def _is_a_list(work: Workload, file: Path, by_lines: bool) -> bool:
@@ -214,24 +237,36 @@ def _on_texts(work: Workload, model: Any) -> Job:
     limit = models.most_tokens(model, tokenizer) - new
     usual = _MOST_TOKENS if work.inputs else _PROMPT_TOKENS if new else _SAMPLE_TOKENS
     length = work.length or min(usual, limit, models.own_length(work.name) or limit)
-    texts = _texts(work, _MOST_TEXTS, not generates) if work.inputs else [default_text()]
-    counts = [
-        len(x) for x in tokenizer(texts, truncation=True, max_length=max(1, length)).input_ids
-    ]
+    takes_pairs = type(model).__name__.endswith("ForSequenceClassification")
+    texts: list[tuple[str, ...]] = [(default_text(),)]
+    if work.inputs:
+        texts = _texts(work, _MOST_TEXTS, not generates, takes_pairs=takes_pairs)
+    are_pairs = len(texts[0]) == 2
+
+    def tokenized(batch: list[tuple[str, ...]], **options: Any) -> Any:
+        return tokenizer(*map(list, zip(*batch, strict=True)), truncation=True, **options)
+
+    counts = [len(x) for x in tokenized(texts, max_length=max(1, length)).input_ids]
     if not 0 < min(counts) <= max(counts) <= limit:
         raise ValueError(
             f"the model takes 1 to {limit} tokens, not {max(counts) if min(counts) else 0}; "
             "change the text, --length or --generate"
         )
-    options = {"padding": work.batch > 1, "truncation": True, "max_length": length}
+    # The types of tokens part a pair, for the models whose tokenizers give any.
+    options = {"padding": work.batch > 1, "return_token_type_ids": None if are_pairs else False}
+    ordered = sorted(work.filled(texts), key=lambda x: sum(map(len, x)))  # For less padding.
     batches = [
-        tokenizer(batch, return_tensors="pt", return_token_type_ids=False, **options).to(
-            model.device
-        )
-        for batch in work.batches(sorted(work.filled(texts), key=len))  # For less padding.
+        tokenized(batch, return_tensors="pt", max_length=length, **options).to(model.device)
+        for batch in work.batches(ordered)
     ]
     action = f"generates {new} tokens with" if new else "runs"
     work.describe(f"{action} {type(model).__name__}", len(texts), [(x,) for x in counts])
+    if are_pairs:
+        work.notes.append("Each input is a pair of texts.")
+    elif takes_pairs and model.config.num_labels == 1:
+        work.notes.append(
+            "Each input is one text. For pairs, give a table with a column called query."
+        )
     if work.inputs and (cut := counts.count(length)):
         work.notes.append(f"{cut} of the texts were cut at {length} tokens.")
     if new:

@@ -7,8 +7,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from attn8.checkpoints.hub import IncompleteError, load_pretrained, load_whole
 from attn8.hosts.modules import is_a_denoiser
-from attn8.lab.measure.hub import load_pretrained
 from attn8.spec.files import parse_json, read_text
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
@@ -72,8 +72,6 @@ def _parts(source: Path) -> list[Path]:
 
 
 def _load(folder: Path, skip: list[str], precision: str) -> Any:
-    from attn8.lab.measure.models import IncompleteError, load_whole  # It imports transformers.
-
     config = parse_json(read_text(folder / "config.json"))
     if config.get("quantization_config"):
         raise ValueError(f"{folder} is already quantized; convert the float model")

@@ -1,0 +1,65 @@
+"""Gets earlier codes back from numbers that are close to them, and two bits kept of each."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn8.weights import coding
+from attn8.weights.format import OFFSET, SLICE, Form, Parts
+
+# Two bits mend an error of under two steps. Rounding to steps this much longer leaves half of that.
+_LONGEST_STEPS = 2
+_BANDS_AT_ONCE = 64
+
+
+class Remainder(NamedTuple):
+    """Of one matrix."""
+
+    start: Tensor  # Its bytes before the first band.
+    steps: Tensor
+    low_bits: Tensor
+    is_whole: Tensor  # For each slice of each row: whether two bits would not do.
+    whole_slices: Tensor
+    sums: Tensor  # Of each row's codes.
+
+
+def remainders(codes: Tensor, later: Tensor, form: Form) -> list[Remainder]:
+    """What `recovered` needs, of a weight that is rounded to the later codes meanwhile."""
+    found, size = [], form.matrix_bytes
+    for own, other in zip(codes.split(size), later.split(size), strict=True):
+        parts, then = form.parts(own), form.parts(other)
+        words = parts.codes.view(torch.int32)[..., 0] & 0x03030303
+        low_bits = (words | words >> 6 | words >> 12 | words >> 18).to(torch.uint8)
+        is_whole = (then.steps > _LONGEST_STEPS * parts.steps) | (parts.gains != then.gains).any()
+        is_whole[:, -1] |= bool(form.inputs % SLICE)  # Decoding drops the padding's errors.
+        is_whole &= parts.steps != 0
+        whole = parts.codes.transpose(2, 3)[is_whole]
+        kept = own[: form.start_bytes], parts.steps, low_bits, is_whole, whole, _row_sums(parts)
+        found.append(Remainder(*(x.to("cpu", copy=True) for x in kept)))
+    return found
+
+
+def _row_sums(parts: Parts) -> Tensor:
+    bands = parts.codes.split(_BANDS_AT_ONCE)
+    return torch.cat([x.sum((1, 2), dtype=torch.int32).sum(-1) for x in bands])
+
+
+@torch.no_grad()
+def recovered(weight: Tensor, form: Form, kept: list[Remainder]) -> Tensor | None:
+    """The codes that these were taken from. None if the weight is too far from them."""
+    codes = weight.new_empty(form.nbytes, dtype=torch.uint8)
+    shifts = torch.arange(0, 8, 2, dtype=torch.uint8, device=codes.device)
+    each = coding.matrices(weight, form), codes.split(form.matrix_bytes), kept
+    for matrix, own, stored in zip(*each, strict=True):
+        parts, remainder = form.parts(own), Remainder(*(x.to(codes.device) for x in stored))
+        own[: form.start_bytes], parts.steps[:] = remainder.start, remainder.steps
+        for bands, x in coding.rotated(matrix, parts):
+            steps = parts.steps[bands].mT[..., None]
+            near = coding.as_stored(x.mul_(steps.reciprocal().nan_to_num_(posinf=0)).add_(OFFSET))
+            low = remainder.low_bits[bands][..., None] >> shifts & 3
+            parts.codes[bands] = near.sub_(low).div_(4).round_().mul_(4).add_(low).clamp_(0, 255)
+        parts.codes.transpose(2, 3)[remainder.is_whole] = remainder.whole_slices
+        if not torch.equal(_row_sums(parts), remainder.sums):
+            return None
+    return codes
