@@ -77,6 +77,9 @@ STEPS = {
     "rms": lambda x: x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt(),
     "rotate": lambda x: torch.cat([-x[..., 32:], x[..., :32]], -1),
     "heads": lambda x: functional.rms_norm(x.unflatten(-1, (4, -1)), (16,)).flatten(2),
+    "powers": lambda x: (
+        (x.square() + 1) ** 0.5 + (x.sigmoid() ** 3 + 1).pow(-0.5) + 2 / x.sigmoid().clone().add(1)
+    ),
     "gate": lambda x: x * (1 - x.sigmoid()),
     "in place": lambda x: (x * 2).add_(x).tanh_(),
     "rows": lambda x: x.reshape(-1, WIDTH).relu().view(x.shape),

@@ -146,7 +146,7 @@ def test_a_model_of_which_a_part_was_converted_loads_as_it_was(part, kind, tmp_p
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ["tipsv2_vision_model", "vit", "llava"])
+@pytest.mark.parametrize("kind", ["tipsv2_text_model", "vit", "llava"])
 def test_keys_that_transformers_would_rename_load(kind, tmp_path):
     if kind not in tiny.kinds():
         pytest.skip("this transformers lacks it")

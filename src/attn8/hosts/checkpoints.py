@@ -132,16 +132,17 @@ def _policy_of_parts(model: nn.Module) -> Policy:
     handlers = {name: own for name, x in modules.items() if (own := handler_of(x))}
     active = [name for name, x in handlers.items() if x.method.precision != "exact"]
     active += [name for name, x in modules.items() if has_coded_weights(x)]
-    kept = {".".join(x.split(".")[:depth]) for x in active for depth in range(x.count(".") + 2)}
+    suited = [name for name, x in weight_forms(model, Policy()).items() if isinstance(x, Form)]
+    kept, reached = _with_all_around(active), _with_all_around([*suited, *handlers])
     skip = [
         glob.escape(name)
-        for name, x in modules.items()
-        if name not in kept and name.rpartition(".")[0] in kept and _may_be_reached(x)
+        for name in modules
+        if name in reached and name not in kept and name.rpartition(".")[0] in kept
     ]
     patches = (patch_of(modules[name]) for name in active)
     methods = (patch.installation.policy.method for patch in patches if patch)
     return Policy(next(methods, Method()), True, skip=tuple(skip))
 
 
-def _may_be_reached(module: nn.Module) -> bool:
-    return any(x.ndim > 1 for x in module.parameters())
+def _with_all_around(names: list[str]) -> set[str]:
+    return {".".join(x.split(".")[:depth]) for x in names for depth in range(x.count(".") + 2)}

@@ -32,11 +32,12 @@ class _Hook:
 def _saved(value: Tensor, module: nn.Module, name: str) -> Tensor:
     if type(value) is not CodedWeight or isinstance(value, nn.Parameter):
         return value
-    if value.history.floats is not None:
-        return value.history.floats
     # peft picks an adapter's file out of the state dict, and that is to fit the float model too.
     is_a_vocabulary = value.form.centred or isinstance(module, nn.Embedding)
-    if ".modules_to_save." in name or (is_a_vocabulary and _WITHIN_PEFT.search(name)):
+    is_of_an_adapter = ".modules_to_save." in name or (
+        is_a_vocabulary and _WITHIN_PEFT.search(name)
+    )
+    if is_of_an_adapter or value.history.floats is not None:
         return value.decoded()
     _teach_accelerate()
     return value.codes
