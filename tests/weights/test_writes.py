@@ -178,6 +178,24 @@ def test_a_converted_model_trains_as_its_floats_do(optimizer):
         assert relative_error(again(IDS), model(IDS)) < 0.03
 
 
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_experts_get_their_gradients(kind, implementation):
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=200, hidden_size=128, intermediate_size=128, num_hidden_layers=1,
+        num_attention_heads=8, num_local_experts=2, num_experts_per_tok=2, pad_token_id=0,
+    )  # fmt: skip
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, experts_implementation=implementation
+    )
+    plain = attn8.remove(copy.deepcopy(attn8.convert(model)))
+    for each in (model, plain):
+        each(IDS, labels=IDS).loss.backward()
+    for name, weight in plain.model.layers[0].mlp.experts.named_parameters("experts"):
+        own = model.model.layers[0].mlp.get_parameter(name)
+        assert own.grad is not None and relative_error(own.grad, weight.grad) < 0.05
+
+
 def test_remove_gives_each_requires_grad_back():
     model = TiedModel()
     model.down.weight.requires_grad_(False)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attn8.spec.method import Method
 from attn8.torch_private import is_traced
-from attn8.weights.coded import CodedWeight
+from attn8.weights.coded import CodedWeight, decoded
 from attn8.weights.multiply import UNNAMED, Product, multiply
 
 Multiply = Callable[[Product], Tensor | None]
@@ -49,8 +49,10 @@ def run_product(
 
 
 def _one(run: Multiply, x: Tensor, weight: Tensor) -> Tensor:
-    out = run(Product(x, weight, None, True))
-    return x @ (weight.decoded() if type(weight) is CodedWeight else weight) if out is None else out
+    if (out := run(Product(x, weight, None, True))) is not None:
+        return out
+    # Decoding is no part of autograd's graph.
+    return x @ (weight if weight.requires_grad and torch.is_grad_enabled() else decoded(weight))
 
 
 CodedWeight.run_product = functools.partial(
