@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -184,3 +185,17 @@ def test_a_kernel_that_fails_its_self_check_is_passed_over_loudly(monkeypatch):
     monkeypatch.setattr(machine, "_self_check", {"good": None, "bad": "failed"}.get)
     with pytest.warns(RuntimeWarning, match="bad kernel failed"):
         assert machine._fastest.__wrapped__() == "good"
+
+
+@pytest.mark.parametrize("damage", [0.9, math.nan])
+@pytest.mark.parametrize("kernel", ["linear", "encode_weights"])
+def test_the_self_check_finds_a_wrong_linear_kernel(monkeypatch, kernel, damage):
+    own, isa = getattr(_native, kernel), machine.selected()
+    if isa == "scalar":
+        pytest.skip("the portable kernel is the reference")
+
+    def wrong(name, x, *rest):
+        return own(name, to_dlpack(torch.from_dlpack(x) * damage) if name == isa else x, *rest)
+
+    monkeypatch.setattr(_native, kernel, wrong)
+    assert "in a linear layer" in machine._self_check.__wrapped__(isa)

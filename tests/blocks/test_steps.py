@@ -8,8 +8,8 @@ from torch.utils.dlpack import to_dlpack
 import foreign
 from attn8.backends.cpu import _native, machine
 from attn8.numerics.metrics import relative_error
+from attn8.spec.weight_format import Form
 from attn8.weights import coding
-from attn8.weights.format import Form
 
 # With the most error, as a share of the larger of 1 and the result.
 UNARY = {

@@ -44,3 +44,12 @@ def test_clang_cl_takes_the_flags_of_every_set(tmp_path):
     built = kernels_built(tmp_path, *(f"-DCMAKE_{name}={x}" for name, x in settings.items()))
     assert len(built) > 1
     assert all(built.values())
+
+
+@pytest.mark.skipif(not shutil.which("clang++-19"), reason="needs clang")
+def test_clang_compiles_the_arm_kernels_as_on_a_mac(tmp_path):
+    settings = {"SYSTEM_NAME": "Linux", "SYSTEM_PROCESSOR": "aarch64", "BUILD_TYPE": "Release"}
+    settings |= {"CXX_COMPILER": "clang++-19", "CXX_COMPILER_TARGET": "aarch64-linux-gnu"}
+    built = kernels_built(tmp_path, *(f"-DCMAKE_{name}={x}" for name, x in settings.items()))
+    assert built == {"scalar": True, "neon_dotprod": True, "neon_i8mm": True}
+    subprocess.run(["cmake", "--build", tmp_path / "build"], check=True)

@@ -13,9 +13,9 @@ from torch import nn
 
 import attn8
 from attn8.numerics.metrics import relative_error
+from attn8.spec.weight_format import Form
 from attn8.weights import coding, multiply
 from attn8.weights.coded import CodedWeight
-from attn8.weights.format import Form
 from models import TiedModel as Model
 from models import answer, needs_tuned_kernel
 

@@ -10,8 +10,8 @@ import attn8
 import foreign
 from attn8.backends.cpu import machine
 from attn8.numerics.metrics import relative_error
+from attn8.spec.weight_format import Form
 from attn8.weights import coding
-from attn8.weights.format import Form
 
 
 @pytest.fixture(params=foreign.FOREIGN_ISAS if foreign.BUILDS else machine.runnable(), autouse=True)

@@ -11,9 +11,9 @@ from torch import nn
 
 import attn8
 from attn8.numerics.metrics import relative_error
+from attn8.spec.weight_format import Form
 from attn8.weights import coding
 from attn8.weights.coded import CodedWeight
-from attn8.weights.format import Form
 from models import TiedModel, needs_tuned_kernel
 
 pytestmark = [needs_tuned_kernel, pytest.mark.filterwarnings("ignore")]
@@ -193,7 +193,8 @@ def test_experts_get_their_gradients(kind, implementation):
         each(IDS, labels=IDS).loss.backward()
     for name, weight in plain.model.layers[0].mlp.experts.named_parameters("experts"):
         own = model.model.layers[0].mlp.get_parameter(name)
-        assert own.grad is not None and relative_error(own.grad, weight.grad) < 0.05
+        assert own.grad is not None
+        assert relative_error(own.grad, weight.grad) < 0.05
 
 
 def test_remove_gives_each_requires_grad_back():

@@ -11,9 +11,9 @@ from attn8.blocks.graph import Node
 from attn8.blocks.program import Stage
 from attn8.blocks.weights import NativeLayer, Setting, Weights
 from attn8.dispatch.caller import Caller
+from attn8.spec.weight_format import Form
 from attn8.torch_private import builtin_sdpa
 from attn8.weights import coding
-from attn8.weights.format import Form
 
 SETTING = Setting("auto", Caller())
 _BIAS = 0.3

@@ -24,7 +24,7 @@ from attn8.blocks.weights import Weights
 from attn8.dispatch import record
 from attn8.dispatch.decide import TOO_FEW_QUERIES
 from attn8.intercept.handler import Handler
-from attn8.weights.format import Form
+from attn8.spec.weight_format import Form
 
 Getter = Callable[[list[Any]], Any]
 

@@ -13,10 +13,10 @@ from attn8.blocks.program import Stage
 from attn8.blocks.steps import LinearOperands
 from attn8.dispatch.caller import Caller
 from attn8.spec.recipe import LINEAR_NOISE_LIMITS
+from attn8.spec.weight_format import Form
 from attn8.torch_private import is_unwritten, storage_address
 from attn8.weights.coded import CodedWeight
 from attn8.weights.decide import WRITABLE_BY_OTHERS
-from attn8.weights.format import Form
 from attn8.weights.mirror import Mirror
 
 _codes = attrgetter("codes")

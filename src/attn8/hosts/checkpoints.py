@@ -21,9 +21,9 @@ from attn8.hosts.patch import handler_of, patch_of
 from attn8.hosts.policy import Policy, checked_globs
 from attn8.spec.checks import check_method
 from attn8.spec.method import Method
+from attn8.spec.weight_format import Form, looks_coded
 from attn8.stored.formats import VERSIONS
 from attn8.weights.coded import CodedWeight
-from attn8.weights.format import Form, looks_coded
 
 
 class Settings:

@@ -12,10 +12,10 @@ from attn8.hosts.classify import LINEAR, OF_WEIGHTS, PRODUCTS
 from attn8.hosts.modules import named_modules, roots, tree
 from attn8.hosts.patch import patch_of
 from attn8.hosts.policy import Policy
+from attn8.spec.weight_format import DTYPES, Form
 from attn8.stored.formats import VERSIONS
 from attn8.weights import layers, state
 from attn8.weights.coded import CodedWeight
-from attn8.weights.format import DTYPES, Form
 from attn8.weights.layers import Use
 from attn8.weights.mirror import Mirror
 

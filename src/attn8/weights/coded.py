@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from attn8.spec.dtypes import DTYPE_NUMBERS, NUMBERED_DTYPES
+from attn8.spec.weight_format import DTYPES, Form
 from attn8.stored import BUILDERS, reduced
 from attn8.torch_private import (
     no_function_handling,
@@ -19,7 +20,6 @@ from attn8.torch_private import (
     written_arguments,
 )
 from attn8.weights import coding
-from attn8.weights.format import DTYPES, Form
 from attn8.weights.history import History
 from attn8.weights.validate import checked_form, require_whole
 

@@ -10,7 +10,16 @@ from torch.nn.functional import pad
 from attn8.backends.cpu import NO_KERNELS, _native, machine
 from attn8.backends.cpu.backend import capsule
 from attn8.numerics.emulation import hadamard
-from attn8.weights.format import BAND, DTYPES, LIVE_OUTPUTS, MOST_NORM, OFFSET, SLICE, Form, Parts
+from attn8.spec.weight_format import (
+    BAND,
+    DTYPES,
+    LIVE_OUTPUTS,
+    MOST_NORM,
+    OFFSET,
+    SLICE,
+    Form,
+    Parts,
+)
 
 _SAMPLED_ROWS, _SAMPLED_VOCABULARY = 256, 4096
 _QUIETEST_COLUMN = 1 / 16  # Of the mean: the sample may have missed its peaks.

@@ -6,7 +6,7 @@ import torch
 
 from attn8.backends.cpu.profit import matrix_unit_speedup
 from attn8.backends.protocol import TOO_SMALL
-from attn8.weights.format import DTYPES
+from attn8.spec.weight_format import DTYPES
 
 PRECISIONS = ("auto", "int8", "exact")
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn8.spec.weight_format import Form
 from attn8.weights import coding
-from attn8.weights.format import Form
 from attn8.weights.remainders import Remainder, recovered, remainders
 
 _MOST_ROUNDINGS = 3

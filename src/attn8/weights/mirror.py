@@ -16,9 +16,9 @@ from torch import Tensor, UntypedStorage
 
 from attn8.backends.cpu import _native, machine
 from attn8.backends.cpu.backend import capsule
+from attn8.spec.weight_format import Form
 from attn8.torch_private import is_unwritten, mark_unwritten, storage_address, swap_memory, users_of
 from attn8.weights import coding, memory, writers
-from attn8.weights.format import Form
 
 _EARLIER_MEMORY = "_attn8_earlier"  # Of a storage that has moved. Other threads may still read it.
 

@@ -16,6 +16,7 @@ from attn8.dispatch.record import Call, note, recorders
 from attn8.spec.dtypes import DTYPE_NUMBERS, NUMBERED_DTYPES
 from attn8.spec.method import Method
 from attn8.spec.recipe import LINEAR_NOISE_LIMITS
+from attn8.spec.weight_format import Form
 from attn8.torch_private import (
     in_differentiated_function,
     in_forward_differentiation,
@@ -32,7 +33,6 @@ from attn8.weights.decide import (
     why_decoded,
     why_exact,
 )
-from attn8.weights.format import Form
 from attn8.weights.mirror import Mirror
 
 _PLAIN = (Tensor, torch.nn.Parameter, CodedWeight)

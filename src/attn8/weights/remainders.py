@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn8.spec.weight_format import OFFSET, SLICE, Form, Parts
 from attn8.weights import coding
-from attn8.weights.format import OFFSET, SLICE, Form, Parts
 
 # Two bits mend an error of under two steps. Rounding to steps this much longer leaves half of that.
 _LONGEST_STEPS = 2

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from attn8.spec.weight_format import looks_coded
 from attn8.stored import BUILDERS, reduced
 from attn8.torch_private import add_state_hooks, remove_state_hooks
 from attn8.weights.coded import CodedWeight
-from attn8.weights.format import looks_coded
 
 _WITHIN_PEFT = re.compile(r"^base_model\.model\.|\.base_layer\.")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from attn8.weights.format import LIVE_OUTPUTS, OFFSET, Form, Parts, header_form
+from attn8.spec.weight_format import LIVE_OUTPUTS, OFFSET, Form, Parts, header_form
 
 _BYTES_AT_ONCE = 1 << 19
 _MOST_SQUARED_NORM = 181**2  # Of the codes that share a 16-bit sum, once rounded.

@@ -1,6 +1,7 @@
 """Which kernel this process uses, and on whose threads."""
 
 import functools
+import math
 import os
 import warnings
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from attn8.backends.cpu import _native
 from attn8.numerics.metrics import relative_error
 from attn8.spec.recipe import FINEST, PADDING_BIAS, RECIPES
+from attn8.spec.weight_format import Form
 
 
 @functools.cache
@@ -60,24 +62,48 @@ def _fastest() -> str:
 
 @functools.cache
 def _self_check(isa: str) -> str | None:
-    """Compares a kernel with the portable one, on ragged sizes."""
-    generator = torch.Generator().manual_seed(0)
-    inputs = torch.randn(3, 1, 1, 75, 70, generator=generator, dtype=torch.float32, device="cpu")
-
-    def run(kernel: str, precision: str) -> torch.Tensor:
-        out = torch.empty_like(inputs[0])
-        query, key, value = map(to_dlpack, inputs)
-        call = _native.AttentionCall(
-            kernel, native_precision(precision), query, key, value, scale=0.1
-        )
-        call.run(to_dlpack(out), None, 1)
-        return out
-
-    want = run("scalar", "int16")
-    for precision, bound in (("int8", 0.05), ("int16", 0.001)):
-        if (error := relative_error(run(isa, precision), want)) > bound:
-            return f"failed its self-check in {precision}, by {error:.1%}"
+    """Compares a set's kernels with the portable ones, on ragged sizes."""
+    attended, multiplied = _attention("scalar", "int16"), _linear("scalar", 0.0, True)
+    results = {
+        "int8 attention": (_attention(isa, "int8"), attended, 0.05),
+        "int16 attention": (_attention(isa, "int16"), attended, 0.001),
+        "a linear layer": (_linear(isa, math.inf), multiplied, 0.03),
+        "a linear layer's widened tokens": (_linear(isa, 0.0), multiplied, 0.03),
+        "a linear layer's floats": (_linear(isa, 0.0, True), multiplied, 0.001),
+    }
+    for name, (got, want, bound) in results.items():
+        if not (error := relative_error(got, want)) <= bound:
+            return f"failed its self-check in {name}, by {error:.1%}"
     return None
+
+
+def _random(*shape: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def _attention(isa: str, precision: str) -> torch.Tensor:
+    inputs = _random(3, 1, 1, 75, 70)
+    out = torch.empty_like(inputs[0])
+    query, key, value = map(to_dlpack, inputs)
+    call = _native.AttentionCall(isa, native_precision(precision), query, key, value, scale=0.1)
+    call.run(to_dlpack(out), None, 1)
+    return out
+
+
+def _linear(isa: str, noise_limit: float, has_floats: bool = False) -> torch.Tensor:
+    form, tokens = Form(outputs=75, inputs=150), 37
+    weight, x = _random(form.outputs + tokens, form.inputs).split(form.outputs)
+    codes = x.new_zeros(form.nbytes, dtype=torch.uint8)
+    out: torch.Tensor = x.new_empty(tokens, form.outputs)
+    parts = form.parts(codes)
+    parts.header.copy_(form.header())
+    parts.gains.fill_(1)
+    _native.encode_weights(isa, to_dlpack(weight), to_dlpack(codes), 1.0, 1)
+    for rows in (slice(1), slice(1, None)):  # One token takes another path than many.
+        given = to_dlpack(x[rows]), to_dlpack(codes), to_dlpack(weight) if has_floats else None
+        _native.linear(isa, *given, None, to_dlpack(out[rows]), noise_limit, 1)
+    return out
 
 
 def threads() -> int:

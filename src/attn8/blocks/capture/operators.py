@@ -12,8 +12,8 @@ from attn8.blocks.capture.sizes import MISMATCH
 from attn8.blocks.errors import UnfusableError
 from attn8.blocks.graph import Node, Shape
 from attn8.intercept.operators import meaning
+from attn8.spec.weight_format import DTYPES
 from attn8.torch_private import builtin_sdpa
-from attn8.weights.format import DTYPES
 
 FLOAT_LAYER = "one of its linear layers stays float"
 DROPOUT = "dropout is on"

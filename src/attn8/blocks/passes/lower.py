@@ -18,7 +18,7 @@ from attn8.blocks.steps import (
     View,
     width_of,
 )
-from attn8.weights.format import DTYPES
+from attn8.spec.weight_format import DTYPES
 
 _BATCH = Symbolic((BATCH,))
 _MOST_CONSTANTS = 1 << 16  # Of one weight, which each run of steps copies.

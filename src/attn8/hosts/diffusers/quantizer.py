@@ -15,9 +15,9 @@ from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 
 from attn8.hosts.checkpoints import Loading, Settings, teach
 from attn8.hosts.convert import METHOD
+from attn8.spec.weight_format import Form, looks_coded
 from attn8.weights import state
 from attn8.weights.coded import CodedWeight
-from attn8.weights.format import Form, looks_coded
 
 # By the name of each layer that joins several: one of those.
 _JOINED = {

@@ -22,7 +22,7 @@ from attn8.intercept.handler import Observer
 from attn8.lab.measure.peers import ANYWHERE, ON_GPUS, Attention, Inputs, UnavailableError
 from attn8.lab.measure.runtimes import RUNTIMES
 from attn8.spec.checks import checked_tolerance
-from attn8.weights.format import Form
+from attn8.spec.weight_format import Form
 from attn8.weights.layers import is_transposed
 from attn8.weights.mirror import Mirror
 
