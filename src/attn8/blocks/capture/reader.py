@@ -34,7 +34,7 @@ class _Globals(dict[str, Any]):
     def __init__(self, reader: "Reader", function: types.FunctionType) -> None:
         super().__init__(__builtins__={"__import__": reader.show(__import__)})
         self._reader = reader
-        self._tables = function.__globals__, function.__builtins__  # type: ignore[attr-defined]
+        self._tables = function.__globals__, function.__builtins__
 
     def __missing__(self, name: str) -> Any:
         for table in self._tables:
