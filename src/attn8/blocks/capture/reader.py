@@ -31,7 +31,7 @@ _METHODS = (
 class _Globals(dict[str, Any]):
     """It stays empty unless the code writes to a global."""
 
-    def __init__(self, reader: "Reader", function: types.FunctionType) -> None:
+    def __init__(self, reader: "Reader", function: Any) -> None:
         super().__init__(__builtins__={"__import__": reader.show(__import__)})
         self._reader = reader
         self._tables = function.__globals__, function.__builtins__
