@@ -380,3 +380,12 @@ def test_a_language_model_keeps_its_perplexity(name, layers):
     want = model(tokens, labels=tokens).loss
     assert abs(attn8.apply(model, linear=True)(tokens, labels=tokens).loss - want) < 0.015
     assert attn8.stats(model).linear == layers
+
+
+@pytest.mark.parametrize("how", [attn8.convert, lambda x: attn8.apply(x, linear=True)])
+def test_a_patch_of_torchs_linear_function_takes_effect(how, monkeypatch):
+    plain, stock = mlp(), nn.functional.linear
+    model = how(copy.deepcopy(plain))
+    before = model(X)
+    monkeypatch.setattr(nn.functional, "linear", lambda *args: stock(*args) / 2)
+    assert relative_error(model(X), plain(X)) < 0.03 < 0.3 < relative_error(model(X), before)

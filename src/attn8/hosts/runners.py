@@ -6,10 +6,12 @@ for any one function. `runner_for` gives each class a copy for the same reason.
 
 import functools
 import types
+from types import BuiltinFunctionType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.nn import functional
 
 from attn8.dispatch.caller import this_thread
 from attn8.dispatch.record import note_short
@@ -94,7 +96,9 @@ def run_encoder_layer(patch: Patch, target: Target, /, *args: Any, **kwargs: Any
 
 def run_linear(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
     handler, module = patch.handler, target.module()
-    transposed = is_transposed_by(type(module).forward)  # One that is patched in runs itself.
+    # Code that is patched in runs itself.
+    is_stock = type(functional.linear) is BuiltinFunctionType
+    transposed = is_transposed_by(type(module).forward) if is_stock else None
     if handler is not None and transposed is not None and len(args) + len(kwargs) == 1:
         (x,), weight = (*args, *kwargs.values()), module.weight
         if type(weight) is Tensor and weight.is_cpu and not is_traced():

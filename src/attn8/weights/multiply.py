@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import linear  # A later patch of it is not to act twice.
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from attn8.backends.candidates import CANDIDATES
@@ -209,7 +209,7 @@ def exact(
 ) -> Tensor:
     bias = None if bias is None else bias.to(weight.dtype)
     with torch.autocast(x.device.type, enabled=False):
-        out = functional.linear(x.to(weight.dtype), weight.T if transposed else weight, bias)
+        out = linear(x.to(weight.dtype), weight.T if transposed else weight, bias)
     return out.to(dtype)
 
 
