@@ -204,6 +204,18 @@ def test_a_tensor_without_data():
     assert private.tree_map(str, {"a": [1]}) == {"a": ["1"]}
 
 
+def test_refuse_as_data():
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: None)
+
+    one, other = (private.tensor_without_data(Hollow, (n,), X.dtype, X.device) for n in (1, 2))
+    private.refuse_as_data(Hollow, "it has none")
+    with pytest.raises(TypeError, match="it has none"):
+        torch.ones(1).data = one
+    one.data = other
+    assert one.shape == (2,)
+
+
 def test_take_over():
     class Hollow(torch.Tensor):
         __torch_dispatch__ = classmethod(lambda *_: None)

@@ -230,7 +230,26 @@ def tensor_without_data(
     cls: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *view: Any
 ) -> Any:
     """A view is its strides and offset."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, *view, dtype=dtype, device=device)  # type: ignore[misc]
+    x = torch.Tensor._make_wrapper_subclass(cls, shape, *view, dtype=dtype, device=device)  # type: ignore[misc]
+    torch._C._set_throw_on_mutable_data_ptr(x)
+    return x
+
+
+_aten = torch.library.Library("aten", "IMPL")
+_refusals: dict[type, str] = {}
+
+
+def refuse_as_data(cls: type, message: str) -> None:
+    """torch would let `x.data = y` give a plain tensor the null pointer of one without data."""
+    if not _refusals:  # Only subclasses and modes reach this key.
+        _aten.impl("_has_compatible_shallow_copy_type", _can_be_data, "PythonTLSSnapshot")
+    _refusals[cls] = message
+
+
+def _can_be_data(x: torch.Tensor, data: torch.Tensor) -> Any:
+    if type(data) in _refusals and type(x) is not type(data):
+        raise TypeError(_refusals[type(data)])
+    return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(x, data)
 
 
 no_function_handling: Any = torch._C._disabled_torch_function_impl

@@ -17,7 +17,7 @@ from attn8.spec.weight_format import Form
 from attn8.weights import coding, multiply
 from attn8.weights.coded import CodedWeight
 from models import TiedModel as Model
-from models import answer, needs_tuned_kernel
+from models import answer, needs_jit_trace, needs_tuned_kernel
 
 pytestmark = needs_tuned_kernel
 
@@ -323,3 +323,17 @@ def test_no_whole_weight_is_taken_for_damaged(kind, centred, is_native, monkeypa
 def test_a_float_model_refuses_the_bytes(pair):
     with pytest.raises(RuntimeError, match="size mismatch"):
         pair[0].load_state_dict(pair[1].state_dict(), strict=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace")
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda x: setattr(nn.Linear(1, 1).weight, "data", x.up.weight.data), "float tensor's"),
+        (lambda x: torch.utils.dlpack.to_dlpack(x.up.weight.data), "data pointer"),
+        pytest.param(lambda x: torch.jit.trace(x, IDS), "torch.export", marks=needs_jit_trace),
+    ],
+)
+def test_what_would_read_floats_from_its_memory_raises(use, message):
+    with pytest.raises((TypeError, RuntimeError), match=message):
+        use(attn8.convert(Model()))

@@ -14,6 +14,7 @@ from attn8.stored import BUILDERS, reduced
 from attn8.torch_private import (
     no_function_handling,
     operator_name,
+    refuse_as_data,
     tensor_without_data,
     tree_map,
     with_aliasing_of,
@@ -25,6 +26,10 @@ from attn8.weights.validate import checked_form, require_whole
 
 _TRACED_VIEWS = ("detach", "alias", "t", "transpose", "permute")
 _NOT_FINITE = "a weight in 8 bits holds only finite numbers; call attn8.remove first"
+_NO_DATA = (
+    "a weight in 8 bits cannot be a float tensor's data; assign the parameter itself, or "
+    "weight.data.clone()"
+)
 _data: Any = Tensor.data
 _writing = threading.RLock()  # A write reads the whole weight, and would undo another's.
 
@@ -324,6 +329,7 @@ def _fake_decode(codes: Tensor, form: list[Any], dtype: int, rows: Tensor | None
     return codes.new_empty(shape, dtype=NUMBERED_DTYPES[dtype])
 
 
+refuse_as_data(CodedWeight, _NO_DATA)
 BUILDERS["weight"] = _rebuild
 _library.impl("decode", _decode, "CompositeExplicitAutograd")
 torch.library.register_fake("attn8::decode", _fake_decode, lib=_library)

@@ -152,7 +152,8 @@ def _encode_rows(matrix: Tensor, parts: Parts, stretch: float) -> None:
             (x.square().sum(-1) + steps.square()).sum(-1, keepdim=True).rsqrt().nan_to_num(posinf=0)
         )
         parts.inverse_sizes.view(-1, BAND)[own] = inverse[..., 0]
-        parts.noise[:, :slices] += (torch.stack([squares, steps.square()]) * inverse**2).sum((1, 2))
+        shares = torch.stack([squares, steps.square()]) * inverse * inverse  # Its square overflows.
+        parts.noise[:, :slices] += shares.sum((1, 2))
     parts.header[LIVE_OUTPUTS] = live = parts.inverse_sizes.count_nonzero()
     parts.noise.div_(12 * live.clamp_min(1))
 

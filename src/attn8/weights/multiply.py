@@ -21,6 +21,7 @@ from attn8.torch_private import (
     in_differentiated_function,
     in_forward_differentiation,
     is_fake,
+    is_jit_tracing,
     is_traced,
 )
 from attn8.weights import coding, on_gpu
@@ -75,6 +76,8 @@ def multiply(product: Product, method: Method, caller: Caller) -> Tensor | None:
     """The output, or None if the layer is to run itself."""
     x, weight, bias, transposed, is_head = product
     traced = is_traced()
+    if traced and type(weight) is CodedWeight and is_jit_tracing():  # It would save no numbers.
+        raise RuntimeError("torch.jit.trace cannot hold a weight in 8 bits; use torch.export")
     reason = tracing_reason() if traced else None
     if reason := reason or _why_out_of_reach(x, weight, bias, traced):
         if caller is not UNNAMED:

@@ -9,7 +9,7 @@ from attn8.spec.weight_format import LIVE_OUTPUTS, OFFSET, Form, Parts, header_f
 
 _BYTES_AT_ONCE = 1 << 19
 _MOST_SQUARED_NORM = 181**2  # Of the codes that share a 16-bit sum, once rounded.
-_SMALLEST_SIZE = 1e-15  # The squares of a smaller row are no longer exact.
+_SMALLEST_SIZE = 1e-15  # The squares of a smaller slice are no longer exact.
 
 
 def checked_form(codes: Tensor, shape: torch.Size, name: str) -> Form:
@@ -68,9 +68,9 @@ def _codes_fit(parts: Parts) -> bool:
     pairs = pairs[..., 0] + pairs[..., 1]
     inverse = parts.inverse_sizes.view(len(pairs), 1, -1)
     shares = (pairs.sum(-1) * (parts.steps * inverse).square()).sum(1, keepdim=True)
-    is_tiny = parts.steps.amax(1, keepdim=True) < _SMALLEST_SIZE
+    is_tiny = parts.steps < _SMALLEST_SIZE
     return bool(
         torch.stack(largest).max() <= OFFSET**2
-        and pairs.max() <= _MOST_SQUARED_NORM
-        and (is_tiny | ((shares - 1).abs() < 0.1)).all()
+        and (is_tiny | (pairs.amax(-1) <= _MOST_SQUARED_NORM)).all()
+        and (is_tiny.all(1, keepdim=True) | ((shares - 1).abs() < 0.1)).all()
     )
