@@ -249,7 +249,8 @@ def refuse_as_data(cls: type, message: str) -> None:
 def _can_be_data(x: torch.Tensor, data: torch.Tensor) -> Any:
     if type(data) in _refusals and type(x) is not type(data):
         raise TypeError(_refusals[type(data)])
-    return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(x, data)
+    with torch._C.DisableTorchFunction():  # As in torch's own call.
+        return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(x, data)
 
 
 no_function_handling: Any = torch._C._disabled_torch_function_impl
