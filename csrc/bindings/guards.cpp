@@ -51,6 +51,7 @@ class Reads {
   }
 
   bool are_unchanged() const {
+    prefetch();
     return std::ranges::all_of(reads_, [&](const Read& read) { return is_unchanged(read); });
   }
 
@@ -59,6 +60,23 @@ class Reads {
     How how;
     PyObject *subject, *key, *value;
   };
+
+  // The weights have evicted these objects since the last call. Here their misses overlap.
+  void prefetch() const {
+    for (const Read& read : reads_) {
+      __builtin_prefetch(read.subject);
+      __builtin_prefetch(read.key);
+    }
+    // Where CPython's dicts point to their tables. It is only a hint, so a wrong one is harmless.
+    constexpr int kTableWord = 4, kTableBytes = 256, kLineBytes = 64;
+    for (const Read& read : reads_) {
+      if (read.how != How::kKey) continue;
+      const uintptr_t table = reinterpret_cast<const uintptr_t*>(read.subject)[kTableWord];
+      for (int at = 0; at < kTableBytes; at += kLineBytes) {
+        __builtin_prefetch(reinterpret_cast<const void*>(table + at));
+      }
+    }
+  }
 
   bool is_unchanged(const Read& read) const {
     const auto gives = [&](PyObject* found) {
