@@ -301,3 +301,14 @@ def test_a_module_that_is_made_elsewhere_starts_no_search(monkeypatch):
     model(X)
     monkeypatch.undo()
     assert attn8.stats(model).blocks == 4
+
+
+@pytest.mark.filterwarnings("ignore:attn8 is idle")
+def test_a_coded_weight_of_another_dtype_raises_as_a_float_one_does():
+    model = attn8.convert(stack())
+    model(X)
+    assert attn8.stats(model).blocks
+    weight = model[1].up.weight
+    weight.data = weight.data.double()
+    with pytest.raises(RuntimeError, match="dtype"):
+        model(X)

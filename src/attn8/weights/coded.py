@@ -43,6 +43,8 @@ class CodedWeight(Tensor):
     codes: Tensor
     form: Form
     history: History
+    # Its shape, its dtype and whether it is on a CPU, which guards read faster here than in torch.
+    description: tuple[tuple[int, ...], torch.dtype, bool]
     _is_of_one_that_trains = False  # As the `data` of a parameter that has a gradient is.
     # Runs a product with one on the codes, or returns None. `products` sets it.
     run_product: ClassVar[Callable[[str, Any, dict[str, Any]], Tensor | None]]
@@ -62,6 +64,7 @@ class CodedWeight(Tensor):
         shape, *rest = view or (form.shape,)
         self = tensor_without_data(cls, shape, dtype, codes.device, *rest)
         self.codes, self.form, self.history = codes, form, history or History()
+        self.description = tuple(shape), dtype, codes.is_cpu
         return self
 
     @classmethod
@@ -192,7 +195,7 @@ class CodedWeight(Tensor):
                 )
             new = self._with_values(decoded(new).detach())
         _data.__set__(self, new)
-        vars(self).update(codes=new.codes, form=new.form, history=new.history)
+        vars(self).update({x: vars(new)[x] for x in ("codes", "form", "history", "description")})
 
     def _with_values(self, floats: Tensor) -> Any:
         """They may well have been computed from its own."""

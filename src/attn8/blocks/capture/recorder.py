@@ -96,7 +96,10 @@ class Recorder:
             raise UnfusableError(f"it computes with a {type(x).__name__}")
         if type(x) not in (Tensor, torch.nn.Parameter, CodedWeight) or x.layout != torch.strided:
             raise UnfusableError("a weight is of another library's type")
-        shape, dtype, is_cpu = self.guards.ask(_description, x)
+        if type(x) is CodedWeight:
+            shape, dtype, is_cpu = self.guards.look_up(self.guards.dict_of(x), "description")
+        else:
+            shape, dtype, is_cpu = self.guards.ask(_description, x)
         if not is_cpu:
             raise UnfusableError("a weight is not on the CPU")
         return tuple(shape), dtype
