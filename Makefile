@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
-BUILD := CMakeLists.txt $(wildcard csrc/core/*.inc csrc/*.cmake csrc/isa/*.cmake csrc/isa/*.in)
+BUILD := CMakeLists.txt $(wildcard csrc/core/*.inc src/attn8/spec/*.inc csrc/*.cmake csrc/isa/*.cmake csrc/isa/*.in)
 
 .PHONY: demo test test-pretrained lint format sanitize package-check isa-proof windows-proof gpu-proof gpu-check \
 	runners oldest-hosts newest-torch lpips-check comfyui-check architectures clean

@@ -61,7 +61,7 @@ endfunction()
 # With MODELLED, the x86 sets get no flags, because their instructions are software.
 function(attn8_add_sources target)
   foreach(name core/direct core/flash core/head core/linear core/pages core/problem
-      core/schedule core/stage core/statistics core/threads core/visibility core/weights
+      core/rotation core/schedule core/stage core/statistics core/threads core/visibility core/weights
       tolerance/arranged tolerance/dense tolerance/estimate tolerance/forecast tolerance/groups
       tolerance/prefixes tolerance/sample tolerance/selection tolerance/sorting tolerance/sparse
       tolerance/tolerance isa/registry isa/scalar)
@@ -94,6 +94,8 @@ function(attn8_add_sources target)
     list(APPEND options -fno-schedule-insns)
     # So does reordering the additions of an unrolled loop.
     list(APPEND options -fno-tree-reassoc -fno-tree-ter)
+    # A short loop of vector copies would become a string instruction, which is slow to start.
+    list(APPEND options -fno-tree-loop-distribute-patterns)
   elseif(MSVC)
     # Its -Wall stands for every warning there is.
     list(REMOVE_ITEM options -Wall -Wextra)
@@ -102,5 +104,6 @@ function(attn8_add_sources target)
   target_compile_options(${target} PRIVATE ${options})
   target_compile_features(${target} PRIVATE cxx_std_20)
   target_compile_definitions(${target} PRIVATE $<$<BOOL:${WIN32}>:NOMINMAX>)
-  target_include_directories(${target} PRIVATE ${attn8_root} ${CMAKE_CURRENT_BINARY_DIR}/generated)
+  target_include_directories(${target} PRIVATE
+    ${attn8_root} ${attn8_root}/../src/attn8 ${CMAKE_CURRENT_BINARY_DIR}/generated)
 endfunction()

@@ -33,13 +33,12 @@ int64_t linear(const std::string& isa, const AnyTensor& x, const Bytes& codes,
                float noise_limit, int threads) {
   const CodedMatrix coded = coded_of(codes);
   const Linear layer{coded, matrix_of(floats, coded.outputs, coded.inputs),
-                     matrix_of(bias, 1, coded.outputs), noise_limit, coded.centre != nullptr};
+                     matrix_of(bias, 1, coded.outputs), noise_limit, coded.is_centred};
   const int64_t tokens = table_of(x).rows;
-  LinearCall call{&layer, matrix_of(x, tokens, coded.inputs),
-                  matrix_of(out, tokens, coded.outputs, true)};
+  const LinearCall call{&layer, matrix_of(x, tokens, coded.inputs),
+                        matrix_of(out, tokens, coded.outputs, true)};
   const nb::gil_scoped_release unlocked;
-  run_linear(find_kernel(isa), {&call, 1}, tokens, torch_threads(threads));
-  return call.widened;
+  return run_linear(find_kernel(isa), call, tokens, torch_threads(threads));
 }
 
 uint64_t checksum_of(const Bytes& bytes, int threads) {

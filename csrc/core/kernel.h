@@ -1,9 +1,9 @@
 // What the flash loop needs from an instruction set. A kernel allocates nothing and keeps no state.
 #pragma once
 
+#include "core/linear_kernel.h"
 #include "core/steps.h"
 #include "core/tiles.h"
-#include "core/weights.h"
 #include "tolerance/kernel.h"
 
 namespace attn8 {

@@ -1,6 +1,7 @@
 #include "core/linear.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -13,120 +14,123 @@
 namespace attn8 {
 namespace {
 
-// Tiles that do not divide among the threads are cut into this many parts for each.
-constexpr int kPartsPerThread = 4;
-// In smaller layers, one long run of weights for each thread gains more than balance would.
-constexpr int64_t kFewestWeightsToCut = 1 << 22;
-// Under this many products, a second thread costs more than it saves.
-constexpr int64_t kFewestProductsToShare = 1 << 15;
+// Threads that share some tokens cut their products into parts of about this many, for balance.
+constexpr int64_t kProductsPerPart = 1 << 24;
+constexpr int kMostPartsPerThread = 8;
+// Reading the weights costs about as much as multiplying them with this many tokens.
+constexpr int kTokensPerRead = 8;
+// Under this many products, or floats to pack, a second thread costs more than it saves.
+constexpr int64_t kFewestProductsToShare = 1 << 15, kFewestFloatsToShare = 1 << 15;
 constexpr int kWidenedAtOnce = 32;
 // A slice is loud if it has this many times the energy of most, of which there must be enough.
 constexpr float kLoudEnergy = 4;
 constexpr int kSlicesForEachLoudOne = 4;
 constexpr int kExactLogits = 64;
-// The packer writes whole vectors, and a matrix unit reads whole tiles.
-constexpr int kSpareItems = 32;
 constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 
-// What a thread keeps of the tile that it is multiplying.
-struct PackedTile {
-  void pack(const Kernel&, const Linear&, const Matrix& in, int count);
+// The tokens of one call, with what the products and their check need of each.
+struct Packed {
+  void resize(const Kernel&, const Linear&, int count);
+  void pack(const Kernel&, const LinearCall&, int token) const;
+  bool is_resolved(const Kernel&, const LinearCall&, int token) const;
 
-  TokenTile tokens;
-  float offsets[kTile], signal_gains[kTile];
-  // What its signal must reach. Zero where none is needed; infinite where none will do.
-  float least_signal[kTile];
-  Buffer<int32_t> memory;
-  Buffer<float> row;
+  PackedTokens tokens;
+  Buffer<int32_t> words, starts;
+  Buffer<SliceRuns> runs;
+  Buffer<float> steps, offsets;
+  Buffer<TokenGrain> grains;
 };
 
-void PackedTile::pack(const Kernel& kernel, const Linear& layer, const Matrix& in, int count) {
-  const CodedMatrix& codes = layer.codes;
-  const int planes = 1 + layer.has_two_planes;
-  const int64_t items = int64_t{codes.slices} * planes * count + kSpareItems;
-  memory.resize(items * (kSliceWords + 3));
-  int32_t* const rest = memory.data() + items * kSliceWords;
-  const auto floats = [&](int part) { return reinterpret_cast<float*>(rest + part * items); };
-  tokens = {in, count, planes, {memory.data(), floats(0), rest + items, floats(2)}};
-  kernel.linear.pack(codes, tokens);
-
-  float noise[kTile] = {};
-  for (int slice = 0; slice < codes.slices; ++slice) {
-    const float* const steps = floats(0) + ((slice + int64_t{1}) * planes - 1) * count;
-    const float* const norms = floats(2) + int64_t{slice} * planes * count;
-    const float of_steps = codes.noise_of_steps[slice], of_norms = codes.noise_of_norms[slice];
-    for (int i = 0; i < count; ++i)
-      noise[i] += steps[i] * steps[i] * of_steps + norms[i] * of_norms;
-  }
-  for (int i = 0; i < count; ++i) {
-    const bool is_judged = noise[i] > 0 && noise[i] < kNoLimit && layer.noise_limit < kNoLimit;
-    signal_gains[i] = is_judged ? layer.noise_limit * std::sqrt(kSignalAtTheLimit / noise[i]) : 0;
-    least_signal[i] = is_judged ? float{kSignalAtTheLimit} * *codes.live_outputs : 0;
-    if (!(noise[i] < kNoLimit)) least_signal[i] = kNoLimit;
-    offsets[i] = 0;
-    if (codes.centre) {
-      const int padded = round_up(codes.inputs, kRowAlign);
-      row.resize(padded);
-      kernel.sample_row({.stored = in, .width = codes.inputs}, i, row.data());
-      offsets[i] = kernel.linear.dot(row.data(), codes.centre, padded);
-    }
-  }
+void Packed::resize(const Kernel& kernel, const Linear& layer, int count) {
+  const int planes = 1 + layer.has_two_planes, rows = round_up(count * planes, kernel.linear.group);
+  const int64_t items = int64_t{rows} * layer.codes.slices;
+  words.resize(items * kSliceWords), runs.resize(items), starts.resize(rows), steps.resize(rows);
+  offsets.resize(count), grains.resize(count);
+  tokens = {planes, words.data(), runs.data(), starts.data(), steps.data()};
 }
 
-// Writes the outputs, and for each token whether 8 bits have left it unresolved.
-void multiply(const Kernel& kernel, std::span<const LinearCall> calls, int64_t tokens,
-              Threads threads, std::vector<char>& unresolved) {
-  const int64_t tiles = ceil_div(tokens, kTile), members = threads.members();
-  // A thread packs the tile that it multiplies, so the codes never leave its cache. The last tiles
-  // are shared, and packed by each thread that takes a part.
-  const int64_t all = tiles * calls.size();
-  const int64_t whole = members == 1 ? all : tiles <= members ? 0 : all - members;
-  const int64_t shared = all - whole;
-  const CodedMatrix& first_codes = calls[0].layer->codes;
-  const bool is_small =
-      shared > 1 || first_codes.outputs * first_codes.inputs < kFewestWeightsToCut;
-  const int64_t parts = members * (tiles == 1 && is_small ? 1 : kPartsPerThread);
-  struct alignas(64) Part {
-    int64_t signals[kTile];
-    float least_signal[kTile];
-  };
-  thread_local Buffer<Part> own_parts;
-  own_parts.resize(shared * parts);
-  Part* const results = own_parts.data();
-  std::vector<int64_t> packed(members, -1);
-  const auto judge = [&](int64_t index, const Part* first, int64_t count) {
-    const int64_t start = index % tiles * kTile;
-    for (int i = 0; i < std::min<int64_t>(kTile, tokens - start); ++i) {
-      int64_t signal = 0;
-      for (const Part& part : std::span(first, count)) signal += part.signals[i];
-      unresolved[index / tiles * tokens + start + i] = !(signal >= first->least_signal[i]);
-    }
-  };
+void Packed::pack(const Kernel& kernel, const LinearCall& call, int token) const {
+  const CodedMatrix& codes = call.layer->codes;
+  float* const row = thread_row(codes);
+  grains.data()[token] = kernel.linear.pack(codes, call.in.from(token), tokens, token, row);
+  if (!codes.is_centred) return;
+  kernel.sample_row({.stored = call.in, .width = codes.inputs}, token, row);
+  offsets.data()[token] = kernel.linear.dot(row, codes.centre, round_up(codes.inputs, kRowAlign));
+}
 
-  run_jobs(threads, whole + shared * parts, [&](int64_t job, int member) {
-    const int64_t shares = job < whole ? 1 : parts;
-    const int64_t index = job < whole ? job : whole + (job - whole) / parts;
-    const int64_t part = job < whole ? 0 : (job - whole) % parts, start = index % tiles * kTile;
-    const LinearCall& call = calls[index / tiles];
-    const Linear& layer = *call.layer;
-    const int count = std::min<int64_t>(kTile, tokens - start);
-    thread_local PackedTile tile;
-    if (std::exchange(packed[member], index) != index) {
-      tile.pack(kernel, layer, call.in.from(start), count);
+bool Packed::is_resolved(const Kernel& kernel, const LinearCall& call, int token) const {
+  const Linear& layer = *call.layer;
+  const auto [squared_step, squared_norm] = grains.data()[token];
+  // On an output of unit size. Rounding adds a variance of step^2 / 12 to each term of a product.
+  const float noise = (squared_step + squared_norm * layer.codes.header->noise) / 12;
+  if (!(noise < kNoLimit)) return false;
+  if (tokens.steps[token * tokens.planes] == 0) return true;
+  return layer.noise_limit == kNoLimit ||
+         kernel.linear.has_signal(layer.codes, call.out.from(token),
+                                  layer.noise_limit / std::sqrt(noise));
+}
+
+// Calls the body with each call's index and each token, on as many threads as that is worth.
+template <class Body>
+void for_each_token(Threads threads, int calls, int tokens, int64_t floats, Body body) {
+  const int parts = floats < kFewestFloatsToShare ? 1 : std::min(tokens, threads.members());
+  run_jobs(threads, parts, [&](int64_t part, int) {
+    for (int token = tokens * part / parts; token < tokens * (part + 1) / parts; ++token) {
+      for (int index = 0; index < calls; ++index) body(index, token);
     }
-    Part own, &result = job < whole ? own : results[job - whole];
-    std::fill_n(result.signals, count, 0);
-    std::copy_n(tile.least_signal, count, result.least_signal);
-    const int64_t outputs = layer.codes.outputs, strips = ceil_div(outputs, kMaxStrip);
+  });
+}
+
+// Writes the outputs, and for each call and token whether 8 bits have left it unresolved.
+void multiply(const Kernel& kernel, std::span<const LinearCall> calls, int tokens, Threads threads,
+              char* unresolved) {
+  thread_local std::vector<Packed> own_packed;
+  if (own_packed.size() < calls.size()) own_packed.resize(calls.size());
+  Packed* const packed = own_packed.data();
+  int64_t inputs = 0, outputs = 0, weights = 0;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    const CodedMatrix& codes = calls[i].layer->codes;
+    packed[i].resize(kernel, *calls[i].layer, tokens);
+    inputs += codes.inputs, outputs += codes.outputs, weights += codes.inputs * codes.outputs;
+  }
+  if (tokens * weights < kFewestProductsToShare) threads.count = 1;
+  for_each_token(threads, calls.size(), tokens, tokens * inputs,
+                 [&](int index, int token) { packed[index].pack(kernel, calls[index], token); });
+
+  // The parts of a call are runs of its panels, and where those are too few, also of its tokens.
+  const int64_t members = threads.members(), count = calls.size();
+  const int64_t worth = std::max(tokens, kTokensPerRead) * weights / count / kProductsPerPart;
+  const int64_t wanted =
+      members == 1 ? 1 : members * std::clamp<int64_t>(worth / members, 1, kMostPartsPerThread);
+  const int64_t across = std::min(wanted, ceil_div(outputs / count, kMaxPanel));
+  const int64_t blocks = ceil_div(tokens, kTokenAlign);
+  const int64_t down = std::min(blocks, ceil_div(wanted, across));
+  run_jobs(threads, count * across * down, [&](int64_t job, int) {
+    const int64_t index = job / down / across, part = job / down % across, block = job % down;
+    const Linear& layer = *calls[index].layer;
+    const int64_t panels = ceil_div(layer.codes.outputs, kMaxPanel);
+    const auto output_at = [&](int64_t i) {
+      return std::min(layer.codes.outputs, panels * i / across * kMaxPanel);
+    };
+    const auto token_at = [&](int i) {
+      return std::min<int>(tokens, blocks * i / down * kTokenAlign);
+    };
+    const PackedTokens& own = packed[index].tokens;
+    thread_local Buffer<int32_t> work;
+    work.resize(round_up(tokens * own.planes, kernel.linear.group) * kMaxPanel);
     const FloatMode mode(Subnormals::kFlush);
     kernel.claim_registers();
-    kernel.linear.multiply({&layer.codes, &tile.tokens, strips * part / shares * kMaxStrip,
-                            std::min(outputs, strips * (part + 1) / shares * kMaxStrip), layer.bias,
-                            tile.offsets, tile.signal_gains, result.signals, call.out.from(start)});
+    kernel.linear.multiply({&layer.codes, own, token_at(block), token_at(block + 1),
+                            output_at(part), output_at(part + 1), layer.bias,
+                            layer.is_head() ? packed[index].offsets.data() : nullptr,
+                            calls[index].out, work.data()});
     kernel.release_registers();
-    if (job < whole) judge(index, &own, 1);
   });
-  for (int64_t i = 0; i < shared; ++i) judge(whole + i, results + i * parts, parts);
+
+  // The check reads a small share of the outputs.
+  for_each_token(threads, count, tokens, tokens * outputs / 8, [&](int index, int token) {
+    unresolved[index * tokens + token] = !packed[index].is_resolved(kernel, calls[index], token);
+  });
 }
 
 // Padded rows of floats.
@@ -166,7 +170,7 @@ void multiply_in_two_planes(const Kernel& kernel, const LinearCall& call, const 
   std::vector<float> memory, bias(round_up(outputs, kRowAlign));
   const Linear finer{codes, {}, {}, kNoLimit, true};
   const LinearCall again{&finer, rows, rows_in(memory, chosen.size(), outputs)};
-  std::vector<char> ignored(chosen.size());
+  char ignored[kWidenedAtOnce];
   multiply(kernel, {&again, 1}, chosen.size(), threads, ignored);
   if (call.layer->bias) kernel.sample_row({call.layer->bias, outputs}, 0, bias.data());
   for (size_t i = 0; i < chosen.size(); ++i) {
@@ -221,9 +225,9 @@ bool widen_loud_slices(const Kernel& kernel, const LinearCall& call, int64_t tok
   const Linear quiet{codes, {}, exact, layer.noise_limit, true};
   const Matrix rest{reinterpret_cast<char*>(x.data()), Dtype::kFloat32, 0, 4};
   const LinearCall again{&quiet, rest, call.out.from(token)};
-  std::vector<char> unresolved(1);
-  multiply(kernel, {&again, 1}, 1, threads, unresolved);
-  return !unresolved[0];
+  char unresolved;
+  multiply(kernel, {&again, 1}, 1, threads, &unresolved);
+  return !unresolved;
 }
 
 void widen(const Kernel& kernel, const LinearCall& call, std::span<const int64_t> chosen,
@@ -270,14 +274,10 @@ void refine_highest(const Kernel& kernel, const LinearCall& call, int64_t token)
 
 }  // namespace
 
-void run_linear(const Kernel& kernel, std::span<LinearCall> calls, int64_t tokens,
-                Threads threads) {
-  int64_t weights = 0;
-  for (const LinearCall& call : calls)
-    weights += call.layer->codes.outputs * call.layer->codes.inputs;
-  if (tokens * weights < kFewestProductsToShare) threads.count = 1;
+void run_linear_tile(const Kernel& kernel, std::span<LinearCall> calls, int tokens,
+                     Threads threads) {
   std::vector<char> unresolved(calls.size() * tokens);
-  multiply(kernel, calls, tokens, threads, unresolved);
+  multiply(kernel, calls, tokens, threads, unresolved.data());
 
   std::vector<int64_t> chosen;
   for (size_t index = 0; index < calls.size(); ++index) {
@@ -298,6 +298,37 @@ void run_linear(const Kernel& kernel, std::span<LinearCall> calls, int64_t token
       run_jobs(threads, tokens, [&](int64_t token, int) { refine_highest(kernel, call, token); });
     }
   }
+}
+
+int64_t run_linear(const Kernel& kernel, const LinearCall& call, int64_t tokens, Threads threads) {
+  std::atomic<int64_t> widened = 0;
+  run_tiles(threads, tokens, call.layer->weights(), [&](int64_t first, int count, Threads own) {
+    LinearCall tile{call.layer, call.in.from(first), call.out.from(first)};
+    run_linear_tile(kernel, {&tile, 1}, count, own);
+    widened += tile.widened;
+  });
+  return widened;
+}
+
+void run_tiles(Threads threads, int64_t tokens, int64_t weights, const TileJob& job) {
+  // With fewer tokens each, or more weights, threads that read all the weights would wait for them.
+  constexpr int64_t kFewestTokensPerThread = 24, kMostWeights = 1 << 24;
+  // The first keeps a tile's floats in its thread's cache; the second bounds the scratch memory.
+  static const int64_t kOwnTile = getenv("OWN") ? atoi(getenv("OWN")) : 72,
+                       kSharedTile = getenv("SH") ? atoi(getenv("SH")) : 384;
+  constexpr int kRegisterTile = 6;
+  const int64_t members = threads.members();
+  const bool is_own = tokens >= kFewestTokensPerThread * members && weights <= kMostWeights;
+  const int64_t tiles =
+      is_own ? ceil_div(tokens, kOwnTile * members) * members : ceil_div(tokens, kSharedTile);
+  const auto run_one = [&](int64_t index, int) {
+    const auto start = [&](int64_t i) {
+      return std::min(tokens, ceil_div(tokens, kRegisterTile) * i / tiles * kRegisterTile);
+    };
+    job(start(index), start(index + 1) - start(index), is_own ? Threads{} : threads);
+  };
+  if (is_own) run_jobs(threads, tiles, run_one);
+  for (int64_t index = 0; !is_own && index < tiles; ++index) run_one(index, 0);
 }
 
 }  // namespace attn8

@@ -19,7 +19,8 @@ struct Linear {
   bool has_two_planes = false;  // The second holds what rounding left of each token.
 
   // A vocabulary head takes its highest outputs from the floats.
-  bool is_head() const { return codes.centre != nullptr; }
+  bool is_head() const { return codes.is_centred; }
+  int64_t weights() const { return codes.outputs * codes.inputs; }
 };
 
 struct LinearCall {
@@ -28,7 +29,15 @@ struct LinearCall {
   int64_t widened = 0;  // Receives the number of tokens.
 };
 
-// The calls must not depend on each other. They share one turn of the threads.
-void run_linear(const Kernel&, std::span<LinearCall>, int64_t tokens, Threads);
+// Returns the number of tokens that it has widened.
+int64_t run_linear(const Kernel&, const LinearCall&, int64_t tokens, Threads);
+
+// Of one tile. The calls must not depend on each other, since they share each turn of the threads.
+void run_linear_tile(const Kernel&, std::span<LinearCall>, int tokens, Threads);
+
+// Cuts the tokens that pass so many weights into tiles. Either each thread takes tiles of its own,
+// which never leave its cache, or the job is given all the threads for one tile after another.
+using TileJob = std::function<void(int64_t first, int count, Threads)>;
+void run_tiles(Threads, int64_t tokens, int64_t weights, const TileJob&);
 
 }  // namespace attn8

@@ -10,10 +10,6 @@
 namespace attn8 {
 namespace {
 
-// With fewer tokens each, threads that read all the weights would wait for memory.
-constexpr int64_t kFewestTokensPerThread = 32;
-// Of tokens that all threads share, which bounds the scratch memory.
-constexpr int64_t kMostSharedTokens = 256;
 // Under this many floats, a second thread costs more than it saves.
 constexpr int64_t kFewestFloatsToShare = 1 << 13;
 // Lets a step read or write a whole vector past its end, and keeps rows out of one cache set.
@@ -125,7 +121,8 @@ void Stage::attend(const Tile& tile, const Step& step, Threads threads) const {
   run_direct(problem, {heads_at(step.out, step.groups), {}}, threads);
 }
 
-void Stage::run_tile(const Tile& tile, std::span<int64_t> widened, Threads threads) const {
+void Stage::run_tile(const Tile& tile, std::span<std::atomic<int64_t>> widened,
+                     Threads threads) const {
   const auto rows_at = [&](const Place& place) {
     return Matrix{reinterpret_cast<char*>(tile.rows + place.offset), Dtype::kFloat32,
                   4 * int64_t{sizes_[kOfToken]}, 4};
@@ -156,7 +153,7 @@ void Stage::run_tile(const Tile& tile, std::span<int64_t> widened, Threads threa
       const Step& step = steps_[last];
       calls.push_back({&layers_[step.index], rows_at(step.a), rows_at(step.out)});
     }
-    run_linear(kernel_, calls, tile.count, threads);
+    run_linear_tile(kernel_, calls, tile.count, threads);
     for (int i = first; i < last; ++i) widened[steps_[i].index] += calls[i - first].widened;
   }
 }
@@ -183,29 +180,21 @@ std::vector<TokenTensor> Stage::token_tensors(std::span<const Array> arrays, int
 
 std::vector<int64_t> Stage::run(std::span<const Array> arrays, int64_t batch, int64_t tokens,
                                 Threads threads) const {
-  const int64_t count = batch * tokens, members = threads.members(), layers = layers_.size();
   const std::vector<TokenTensor> tensors = token_tensors(arrays, batch, tokens);
-  const bool attends = std::ranges::count(steps_, Op::kAttend, &Step::op) > 0;
-  // A thread takes a tile through all the steps, so that it never leaves the cache.
-  const bool is_by_tile = !attends && count >= kFewestTokensPerThread * members;
-  const int64_t tiles = is_by_tile ? ceil_div(count, kTile * members) * members
-                        : attends  ? 1
-                                   : ceil_div(count, kMostSharedTokens);
-  std::vector<int64_t> widened(members * layers);
-  const auto run_one = [&](int64_t index, int member) {
-    // Whole register tiles, where that divides the work evenly enough.
-    const auto start = [&](int64_t i) { return i == tiles ? count : count * i / tiles / 4 * 4; };
-    const int64_t first = start(index), size = start(index + 1) - first;
+  std::vector<std::atomic<int64_t>> widened(layers_.size());
+  const auto run_one = [&](int64_t first, int count, Threads own) {
     thread_local Buffer<float> rows;
-    rows.resize(size * sizes_[kOfToken]);
-    run_tile({arrays, tensors.data(), tokens, first, size, rows.data()},
-             std::span(widened).subspan(member * layers, layers), is_by_tile ? Threads{} : threads);
+    rows.resize(int64_t{count} * sizes_[kOfToken]);
+    run_tile({arrays, tensors.data(), tokens, first, count, rows.data()}, widened, own);
   };
-  if (is_by_tile) run_jobs(threads, tiles, run_one);
-  for (int64_t index = 0; !is_by_tile && index < tiles; ++index) run_one(index, 0);
-  for (int64_t i = layers; i < std::ssize(widened); ++i) widened[i % layers] += widened[i];
-  widened.resize(layers);
-  return widened;
+  if (std::ranges::count(steps_, Op::kAttend, &Step::op) > 0) {
+    run_one(0, batch * tokens, threads);
+  } else {
+    int64_t weights = 0;
+    for (const Linear& layer : layers_) weights += layer.weights();
+    run_tiles(threads, batch * tokens, weights, run_one);
+  }
+  return {widened.begin(), widened.end()};
 }
 
 }  // namespace attn8

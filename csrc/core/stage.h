@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <vector>
 
 #include "core/linear.h"
@@ -27,7 +28,7 @@ class Stage {
   std::vector<TokenTensor> token_tensors(std::span<const Array>, int64_t batch,
                                          int64_t tokens) const;
   void attend(const Tile&, const Step&, Threads) const;
-  void run_tile(const Tile&, std::span<int64_t> widened, Threads) const;
+  void run_tile(const Tile&, std::span<std::atomic<int64_t>> widened, Threads) const;
   void run_rows(const Tile&, int first_step, int last_step, int64_t first, int64_t last) const;
 
   const Kernel& kernel_;

@@ -4,20 +4,19 @@
 #include <cstring>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
+#include "core/buffer.h"
 #include "core/kernel.h"
 
 namespace attn8 {
 namespace {
 
-struct Header {
-  char magic[8];
-  int32_t version, outputs, inputs, transposed, centred, live_outputs, unused[8];
-};
-static_assert(sizeof(Header) == 64);
+static_assert(sizeof(WeightHeader) <= kHeaderBytes);
 
-constexpr int kVersion = 1, kMostRows = 1 << 30;
+constexpr int kMostOutputs = 1 << 30;
+constexpr int kMostInputs = 1 << 22;  // The roundings of more could overflow a sum.
 constexpr int kRowsPerJob = 64;
 constexpr int64_t kBytesPerJob = 1 << 17;
 
@@ -41,60 +40,63 @@ uint64_t checksum_part(const char* data, int64_t bytes) {
 
 }  // namespace
 
-CodedMatrix::CodedMatrix(char* data, int64_t bytes) {
-  Header* const header = reinterpret_cast<Header*>(data);
-  if (bytes < int64_t{sizeof(Header)} || reinterpret_cast<uintptr_t>(data) % 4 ||
-      std::memcmp(header->magic, "attn8.w8", 8) || header->version != kVersion ||
-      header->outputs < 1 || header->inputs < 1 || header->outputs > kMostRows ||
-      header->inputs > kMostRows) {
+CodedMatrix::CodedMatrix(char* data, int64_t bytes)
+    : header(reinterpret_cast<WeightHeader*>(data)) {
+  if (bytes < kHeaderBytes || reinterpret_cast<uintptr_t>(data) % 4 ||
+      std::memcmp(header->magic, "attn8.w8", 8) || header->version != kFormatVersion ||
+      header->bits != kCodeBits || header->outputs < 1 || header->inputs < 1) {
     throw std::invalid_argument("these bytes are not an 8-bit weight of attn8");
   }
-  outputs = header->outputs, inputs = header->inputs, slices = ceil_div(inputs, kSlice);
-  const int64_t band_count = ceil_div(outputs, kBand), padded = int64_t{slices} * kSlice;
-  const int64_t per_slice = round_up(slices, 16);
-  const int64_t floats = 2 * padded + 2 * per_slice + band_count * kBand;
-  if (bytes != int64_t{sizeof(Header)} + 4 * (floats + band_count * slices * kBandSliceWords)) {
+  if (header->outputs > kMostOutputs || header->inputs > kMostInputs) {
+    throw std::invalid_argument("an 8-bit weight has at most 2^22 inputs and 2^30 outputs");
+  }
+  outputs = header->outputs, inputs = header->inputs, is_centred = header->centred;
+  slices = ceil_div(inputs, kSlice), rotation = Rotation(slices);
+  int64_t end = kHeaderBytes;
+  const auto take = [&](int64_t bits, bool of_inputs, bool of_outputs) {
+    bits *= (of_inputs ? padded_inputs() : 1) * (of_outputs ? ceil_div(outputs, kBand) * kBand : 1);
+    return data + std::min(bytes, std::exchange(end, end + bits / 8));
+  };
+#define ATTN8_PART(name, type, ...) name = reinterpret_cast<type*>(take(__VA_ARGS__));
+#include "spec/weight_format.inc"
+  if (bytes != end) {
     throw std::invalid_argument("an 8-bit weight has the wrong length for its shape");
   }
-  gains = reinterpret_cast<float*>(header + 1);
-  centre = header->centred ? gains + padded : nullptr;
-  noise_of_steps = gains + 2 * padded;
-  noise_of_norms = noise_of_steps + per_slice;
-  inverse_sizes = noise_of_norms + per_slice;
-  live_outputs = &header->live_outputs;
-  bands = reinterpret_cast<int32_t*>(gains + floats);
 }
 
 void encode_matrix(const Kernel& kernel, const Matrix& weights, const CodedMatrix& coded,
                    float stretch, Threads threads) {
-  const int64_t bands = ceil_div(coded.outputs, kBand), stride = 2 * coded.slices;
-  std::vector<float> noise(bands * stride);
-  run_jobs(threads, bands, [&](int64_t band, int) {
-    kernel.linear.encode_band(weights, coded, band, stretch, &noise[band * stride]);
+  run_jobs(threads, ceil_div(coded.outputs, kBand), [&](int64_t band, int) {
+    float* const work = thread_row(coded);
+    for (int64_t row = band * kBand; row < (band + 1) * kBand; ++row) {
+      kernel.linear.encode_row(weights, coded, row, stretch, work);
+    }
   });
-  *coded.live_outputs = std::count_if(coded.inverse_sizes, coded.inverse_sizes + coded.outputs,
-                                      [](float x) { return x != 0; });
-  for (int i = 0; i < stride; ++i) {
-    double sum = 0;
-    for (int64_t band = 0; band < bands; ++band) sum += noise[band * stride + i];
-    // Rounding to a step adds a variance of step^2 / 12 to each term of a dot product.
-    float* const to = i % 2 ? coded.noise_of_norms : coded.noise_of_steps;
-    to[i / 2] = sum / 12 / std::max(1, *coded.live_outputs);
+  int live = 0;
+  double noise = 0;
+  for (int64_t row = 0; row < coded.outputs; ++row) {
+    const double share = coded.steps[row] * coded.inverse_sizes[row];
+    live += coded.inverse_sizes[row] != 0, noise += share * share;
   }
+  coded.header->live_outputs = live, coded.header->noise = noise / std::max(1, live);
 }
 
 void decode_matrix(const Kernel& kernel, const CodedMatrix& coded, const int64_t* indices,
                    int64_t count, const Matrix& out, Threads threads) {
   run_jobs(threads, ceil_div(count, kRowsPerJob), [&](int64_t job, int) {
-    const int64_t first = job * kRowsPerJob;
-    const int size = std::min<int64_t>(kRowsPerJob, count - first);
-    int64_t rows[kRowsPerJob];
-    for (int i = 0; i < size; ++i) {
-      rows[i] = indices ? indices[first + i] : first + i;
-      if (rows[i] < 0 || rows[i] >= coded.outputs) throw std::out_of_range("index out of range");
+    float* const work = thread_row(coded);
+    for (int64_t i = job * kRowsPerJob; i < std::min(count, (job + 1) * kRowsPerJob); ++i) {
+      const int64_t row = indices ? indices[i] : i;
+      if (row < 0 || row >= coded.outputs) throw std::out_of_range("index out of range");
+      kernel.linear.decode_row(coded, row, out.from(i), work);
     }
-    kernel.linear.decode_rows(coded, rows, size, out.from(first));
   });
+}
+
+float* thread_row(const CodedMatrix& coded) {
+  thread_local Buffer<float> row;
+  row.resize(coded.padded_inputs());
+  return row.data();
 }
 
 uint64_t checksum(const char* data, int64_t bytes, Threads threads) {

@@ -67,36 +67,42 @@ struct AmxInt8 : VnniInt8 {
     }
   }
 
-  // With fewer tokens, the vector instructions are done before a tile is.
-  static constexpr int kFewestLinearRows = 4;
+  static constexpr int kLinearGroup = 2 * kSide;
 
-  // Adds one slice of a linear layer to the sums. The weights stay in tiles 6 and 7.
-  [[gnu::always_inline]] static void add_slice(const int32_t* left, const int32_t* right,
-                                               const CodedItems& items, int64_t item, int rows,
-                                               float* sums) {
-    alignas(64) int32_t products[kTile * kStrip];
-    load_tile<6>(left + kBand, 4 * kBand);
-    load_tile<7>(right + kBand, 4 * kBand);
-    // Tiles are not renamed, so it takes two squares of tokens to overlap loads and products.
-    for (int first = 0; first < rows; first += 2 * kSide) {
-      const int second = rows - first > kSide ? first + kSide : first;
-      zero_tile<0>(), zero_tile<1>(), zero_tile<2>(), zero_tile<3>();
-      load_tile<4>(items.words + (item + first) * kSliceWords, 4 * kSliceWords);
-      multiply_tiles<0, 4, 6>();
-      multiply_tiles<1, 4, 7>();
-      load_tile<5>(items.words + (item + second) * kSliceWords, 4 * kSliceWords);
-      multiply_tiles<2, 5, 6>();
-      multiply_tiles<3, 5, 7>();
-      store_tile<0>(products + first * kStrip, 4 * kStrip);
-      store_tile<1>(products + first * kStrip + kLanes, 4 * kStrip);
-      store_tile<2>(products + second * kStrip, 4 * kStrip);
-      store_tile<3>(products + second * kStrip + kLanes, 4 * kStrip);
-    }
-    const Floats steps[] = {as_floats(load(left)), as_floats(load(right))};
-    for (int at = 0; at < rows * kStrip; at += kLanes) {
-      const int64_t own = item + at / kStrip;
-      const Floats product = to_floats(load(products + at) + items.starts[own]);
-      store(sums + at, load(sums + at) + product * (steps[at / kLanes % 2] * items.steps[own]));
+  // Like multiply_tile, for a whole group. Tiles 4 and 5 hold tokens, 6 and 7 weights.
+  template <bool kStreams>
+  [[gnu::noinline]] static void multiply_group(const ProductTile& tile, int rows) {
+    constexpr int kSquare = kSide * kSide, kStride = 4 * kPanel;
+    uintptr_t ahead = tile.ahead;
+    for (int band = 0; band < kPanelBands; band += 2) {
+      int32_t *const upper = tile.sums + band * kBand, *const lower = upper + kSide * kPanel;
+      if (tile.is_first) {
+        zero_tile<0>(), zero_tile<1>(), zero_tile<2>(), zero_tile<3>();
+      } else {
+        load_tile<0>(upper, kStride), load_tile<1>(upper + kBand, kStride);
+        load_tile<2>(lower, kStride), load_tile<3>(lower + kBand, kStride);
+      }
+      const int32_t *left = tile.weights[band], *right = tile.weights[band + 1];
+      const int32_t* words = tile.words;
+      for (int slice = 0; slice < tile.slices; ++slice) {
+        load_tile<4>(words, 4 * kSide), load_tile<6>(left, 4 * kSide);
+        multiply_tiles<0, 4, 6>();
+        load_tile<7>(right, 4 * kSide);
+        multiply_tiles<1, 4, 7>();
+        if (rows > kSide) {
+          load_tile<5>(words + kSquare, 4 * kSide);
+          multiply_tiles<2, 5, 6>(), multiply_tiles<3, 5, 7>();
+        }
+        // Each of the two passes makes half of the prefetches.
+        for (int word = 0; word < kSliceWords / 2; ++word, ahead += tile.ahead_step) {
+          for (int i = 0; i < (kStreams ? kPanelBands : 1); ++i) {
+            prefetch_address<kSecondCache>(kStreams ? tile.weights[i] : nullptr, ahead);
+          }
+        }
+        left += kSquare, right += kSquare, words += 2 * kSquare;
+      }
+      store_tile<0>(upper, kStride), store_tile<1>(upper + kBand, kStride);
+      store_tile<2>(lower, kStride), store_tile<3>(lower + kBand, kStride);
     }
   }
 };

@@ -10,8 +10,8 @@ struct Avx2Int8 : BytePairs {
   static Sums dot(Sums sums, Ints unsigned_codes, Ints signed_codes) {
     return sums + Sums(_mm256_maddubs_epi16(__m256i(unsigned_codes), __m256i(signed_codes)));
   }
-  static Ints widened(Sums sums) {
-    return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+  static Ints widened(Sums sums, Ints factors = splat(0x10001)) {
+    return Ints(_mm256_madd_epi16(__m256i(sums), __m256i(factors)));
   }
   static Floats total(Sums sums) { return to_floats(widened(sums)); }
 };

@@ -10,8 +10,8 @@ struct Avx512Int8 : BytePairs {
   static Sums dot(Sums sums, Ints unsigned_codes, Ints signed_codes) {
     return sums + Sums(_mm512_maddubs_epi16(__m512i(unsigned_codes), __m512i(signed_codes)));
   }
-  static Ints widened(Sums sums) {
-    return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1)));
+  static Ints widened(Sums sums, Ints factors = splat(0x10001)) {
+    return Ints(_mm512_madd_epi16(__m512i(sums), __m512i(factors)));
   }
   static Floats total(Sums sums) { return to_floats(widened(sums)); }
 };

@@ -37,7 +37,11 @@ struct Codec {
   static void release_registers() {}
 };
 
+constexpr int32_t kSignBits = 0x80808080;  // Of the four bytes of a word.
+
 struct Int8 : Codec {
+  // Tokens of a linear layer that are multiplied together. Six rows of sums fill the registers.
+  static constexpr int kLinearGroup = 6;
   static constexpr int kTermsPerWord = 4;
   static constexpr int kQueryOffset = 128;
   static constexpr int kMaxTokenCode = 127;

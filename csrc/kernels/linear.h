@@ -1,232 +1,249 @@
 // The products of a linear layer. Outputs lie across the lanes, and a token's words are broadcast.
+//
+// A panel of outputs stays in the cache while every group of tokens passes it. Their integer sums
+// run over the whole row, and are scaled once.
 #pragma once
 
-#include "kernels/products.h"
-#include "kernels/slices.h"
+#include "kernels/row_codes.h"
+#include "kernels/widened.h"
 
 namespace attn8 {
 namespace {
 
-// One slice of the two vectors of outputs in a strip. Each points at its steps.
-struct StripSlice {
-  const int32_t *left, *right;
+constexpr int kTileRows = 6, kPanelVectors = kVectorRegisters == 32 ? 4 : 2;
+constexpr int kPanel = kPanelVectors * kLanes, kPanelBands = ceil_div(kPanel, kBand);
+static_assert(kMaxPanel % kPanel == 0);
+// A panel of more would not stay in the second cache.
+constexpr int kMostSlicesAtOnce = 64;
+// The groups share out the fetching of the next weights. From this many on each takes one band;
+// fewer stream, and fetch from all the bands at once.
+constexpr int kFewestGroups = 4;
+
+// Some slices of a panel and of a group of tokens.
+struct ProductTile {
+  const int32_t* weights[kPanelBands];
+  const int32_t* words;
+  const SliceRuns* runs;
+  int slices;
+  int32_t* sums;  // [row][kPanel]
+  bool is_first;  // Or else the sums are added to.
+  // Weights come from memory, and the hardware alone does not fetch them far enough ahead.
+  // This is the address to prefetch, or where the tile streams, its distance from each band.
+  uintptr_t ahead, ahead_step;
+  const char* out;  // Where the tile's outputs will go, which is fetched too.
+  int64_t out_stride;
 };
 
 template <class C>
-[[gnu::always_inline]] inline Ints weight_words(const int32_t* steps, int64_t word) {
-  const Ints words = load(steps + (1 + word) * kBand);
-  return C::kQueryOffset ? words : words ^ static_cast<int32_t>(0x80808080);
+[[gnu::always_inline]] inline Ints weight_words(const ProductTile& tile, int vector, int64_t word) {
+  const int column = vector * kLanes;
+  const Ints words = load(tile.weights[column / kBand] + column % kBand + word * kBand);
+  return C::kQueryOffset ? words : words ^ kSignBits;
 }
 
-// Some instructions pick a word out of a vector, which saves broadcasting it.
-template <class C, int kWord>
-[[gnu::always_inline]] inline typename C::Sums dot_word(typename C::Sums sums, Ints weights,
-                                                        const int32_t* words) {
-  if constexpr (requires { C::template dot_lane<0>(sums, weights, weights); }) {
-    return C::template dot_lane<kWord>(sums, weights, load(words));
-  } else {
-    return C::dot(sums, weights, splat(words[kWord]));
-  }
+// Calls the body for each index as a constant, since GCC keeps in memory an array that a loop
+// reads.
+template <int kCount, class Body>
+[[gnu::always_inline]] inline void unrolled(Body body) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) __attribute__((always_inline)) {
+    (body(std::integral_constant<int, kIndex>{}), ...);
+  }(std::make_integer_sequence<int, kCount>{});
 }
 
-// Weights come from memory, and the hardware alone does not fetch them far enough ahead.
-constexpr int kBandsPerStrip = kStrip > kBand ? 2 : 1;
-constexpr int kSlicesAhead = 8 / kBandsPerStrip, kLinesPerSlice = 1 + kSliceWords;
-
-// Bytes from a slice to the one to prefetch. Where a strip spans two bands, each is followed by the
-// band after next, so one band is skipped near its end.
-inline uintptr_t prefetch_distance(int slice, int slices) {
-  const int skipped = slice + kSlicesAhead >= slices ? (kBandsPerStrip - 1) * slices : 0;
-  return sizeof(int32_t) * kBandSliceWords * (kSlicesAhead + skipped);
-}
-
-[[gnu::always_inline]] inline void prefetch_line(StripSlice weights, uintptr_t distance,
-                                                 int64_t line) {
-  const auto fetch = [=](const int32_t* slice) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(slice + line * kBand) + distance;
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
-  };
-  fetch(weights.left);
-  if constexpr (kBandsPerStrip > 1) fetch(weights.right);
-}
-
-// The rows are a parameter pack because GCC keeps an array that a loop indexes in memory.
-// Prefetches go between the products, since a burst of them would stall the core.
-template <class C, bool kPrefetches, int... kRow>
-[[gnu::always_inline]] inline void add_rows(StripSlice weights, uintptr_t distance,
-                                            const CodedItems& items, int64_t item, float* sums,
-                                            std::integer_sequence<int, kRow...>) {
-  using Sums = typename C::Sums;
-  // Otherwise the compiler loads all the weights before the loop over rows, and spills them.
-  asm volatile("" : "+r"(weights.left), "+r"(weights.right));
-  Sums left[] = {Sums(splat(items.starts[item + kRow]))...}, right[] = {left[kRow]...};
-  const int32_t* const words = items.words + item * kSliceWords;
-  const auto step = [&]<int kWord>(int64_t first) __attribute__((always_inline)) {
-    if constexpr (kPrefetches) prefetch_line(weights, distance, first + kWord);
-    const Ints left_words = weight_words<C>(weights.left, first + kWord);
-    const Ints right_words = weight_words<C>(weights.right, first + kWord);
-    ((left[kRow] = dot_word<C, kWord>(left[kRow], left_words, words + kRow * kSliceWords + first),
-      right[kRow] =
-          dot_word<C, kWord>(right[kRow], right_words, words + kRow * kSliceWords + first)),
-     ...);
-  };
-#pragma GCC unroll kStepsPerLoop
-  for (int first = 0; first < kSliceWords; first += 4) {
-    step.template operator()<0>(first), step.template operator()<1>(first);
-    step.template operator()<2>(first), step.template operator()<3>(first);
-  }
-  if constexpr (kPrefetches) prefetch_line(weights, distance, kSliceWords);
-  const Floats left_steps = as_floats(load(weights.left));
-  const Floats right_steps = as_floats(load(weights.right));
-  const auto add = [](float* sum, Floats x, Floats steps) { store(sum, load(sum) + x * steps); };
-  ((add(sums + kRow * kStrip, C::total(left[kRow]), left_steps * items.steps[item + kRow]),
-    add(sums + kRow * kStrip + kLanes, C::total(right[kRow]),
-        right_steps * items.steps[item + kRow])),
-   ...);
-}
-
-// Adds the products to `sums`, which is [token][strip].
-template <class C>
-[[gnu::noinline]] void multiply_slices(StripSlice weights, int slices, const TokenTile& tile,
-                                       float* __restrict sums) {
-  const CodedItems items = tile.items;
-  const int count = tile.count, planes = tile.planes;
-  int64_t item = 0;
-  for (int slice = 0; slice < slices; ++slice) {
-    const uintptr_t distance = prefetch_distance(slice, slices);
-    for (int plane = 0; plane < planes; ++plane, item += count) {
-      if constexpr (C::kMatrixUnit) {
-        if (count >= C::kFewestLinearRows) {
-          if (plane == 0) {
-            for (int line = 0; line < kLinesPerSlice; ++line)
-              prefetch_line(weights, distance, line);
-          }
-          C::add_slice(weights.left, weights.right, items, item, count, sums);
-          continue;
-        }
-      }
-      int row = 0;
-      const auto rows_of = [&]<int kRows>() __attribute__((always_inline)) {
-        constexpr auto rows = std::make_integer_sequence<int, kRows>{};
-        if (row == 0 && plane == 0 && kRows <= count) {
-          add_rows<C, true>(weights, distance, items, item, sums, rows);
-          row = kRows;
-        }
-        for (; row + kRows <= count; row += kRows) {
-          add_rows<C, false>(weights, distance, items, item + row, sums + row * kStrip, rows);
-        }
-      };
-      rows_of.template operator()<C::kTileRows>();
-      if constexpr (C::kTileRows > 4) rows_of.template operator()<4>();
-      rows_of.template operator()<2>(), rows_of.template operator()<1>();
+// Adds the products of four words to the sums.
+template <class C, int kRows, bool kStreams>
+[[gnu::always_inline]] inline void add_words(typename C::Sums (&sums)[kRows][kPanelVectors],
+                                             ProductTile& tile, int64_t first,
+                                             const int32_t* words) {
+  unrolled<4>([&](auto word) __attribute__((always_inline)) {
+    // Prefetches go between the products, since a burst of them would stall the core.
+    if constexpr (kStreams) {
+      for (const int32_t* band : tile.weights) prefetch_address<kSecondCache>(band, tile.ahead);
+      tile.ahead += tile.ahead_step;
+    } else if constexpr (word % (kFewestGroups / kPanelBands) == 0) {
+      prefetch_address<kSecondCache>(nullptr, tile.ahead);
+      tile.ahead += tile.ahead_step;
     }
-    weights.left += kBandSliceWords, weights.right += kBandSliceWords;
+    // Some instructions pick a word out of a vector, which saves broadcasting it.
+    if constexpr (requires { C::template dot_lane<0>(sums[0][0], Ints{}, Ints{}); }) {
+      unrolled<kPanelVectors>([&](auto v) __attribute__((always_inline)) {
+        const Ints weights = weight_words<C>(tile, v, first + word);
+        unrolled<kRows>([&](auto r) __attribute__((always_inline)) {
+          sums[r][v] =
+              C::template dot_lane<word()>(sums[r][v], weights, load(words + r * kSliceWords));
+        });
+      });
+    } else {
+      Ints weights[kPanelVectors];
+      unrolled<kPanelVectors>([&](auto v) __attribute__((always_inline)) {
+        weights[v] = weight_words<C>(tile, v, first + word);
+      });
+      unrolled<kRows>([&](auto r) __attribute__((always_inline)) {
+        const Ints token = splat(words[r * kSliceWords + word]);
+        unrolled<kPanelVectors>([&](auto v) __attribute__((always_inline)) {
+          sums[r][v] = C::dot(sums[r][v], weights[v], token);
+        });
+      });
+    }
+  });
+}
+
+template <class C, int kRows, bool kStreams>
+[[gnu::noinline]] void multiply_tile(const ProductTile& given) {
+  using Sums = typename C::Sums;
+  constexpr int kGroup = C::kLinearGroup;
+  ProductTile tile = given;
+  Sums sums[kRows][kPanelVectors];
+  Ints totals[kRows][kPanelVectors];
+  const auto each = [&](auto body) __attribute__((always_inline)) {
+    unrolled<kRows * kPanelVectors>(
+        [&](auto i) __attribute__((always_inline)) { body(i / kPanelVectors, i % kPanelVectors); });
+  };
+  each([&](int r, int v) { totals[r][v] = Ints{}; });
+  if (!tile.is_first)
+    each([&](int r, int v) { totals[r][v] = load(tile.sums + r * kPanel + v * kLanes); });
+  uint64_t word = 0;
+  do {
+    const uint64_t item = word / kSliceWords * kGroup;
+    const int32_t* const words = tile.words + item * kSliceWords + word % kSliceWords;
+    if (kRows > 1 && word < kRows * kSliceWords) {
+      for (int i = 0; i < (kHasRuns<C> ? kRunWords : 4); i += 4) {
+        prefetch_address(
+            tile.out, word / kSliceWords * tile.out_stride + (word % kSliceWords + i) * kPanel / 4);
+      }
+    }
+    if constexpr (kHasRuns<C>) {
+      const SliceRuns* const runs = tile.runs + item;
+      const uint64_t run = word % kSliceWords / kRunWords;
+      each([&](int r, int v) { sums[r][v] = Sums(splat(runs[r].starts[run])); });
+      unrolled<kRunWords / 4>([&](auto i) __attribute__((always_inline)) {
+        add_words<C, kRows, kStreams>(sums, tile, word + 4 * i, words + 4 * i);
+      });
+      each([&](int r, int v) { totals[r][v] += C::widened(sums[r][v], splat(runs[r].factors)); });
+    } else {
+      add_words<C, kRows, kStreams>(totals, tile, word, words);
+    }
+  } while ((word += kHasRuns<C> ? kRunWords : 4) < uint64_t(tile.slices) * kSliceWords);
+  each([&](int r, int v) { store(tile.sums + r * kPanel + v * kLanes, totals[r][v]); });
+}
+
+template <class C, bool kStreams, int kRows = kTileRows>
+[[gnu::always_inline]] inline void multiply_rows(const ProductTile& tile, int rows) {
+  if constexpr (kRows == kTileRows && C::kMatrixUnit) {
+    if (rows > kTileRows) return C::template multiply_group<kStreams>(tile, rows);
+  }
+  if (rows == kRows) return multiply_tile<C, kRows, kStreams>(tile);
+  if constexpr (kRows > 1) multiply_rows<C, kStreams, kRows - 1>(tile, rows);
+}
+
+// What turns a panel's sums into outputs.
+struct PanelScales {
+  Floats steps[kPanelVectors], bias[kPanelVectors];
+  int64_t first;
+  int outputs;
+};
+
+template <Dtype kDtype>
+[[gnu::always_inline]] inline void write_group(const LinearBlock& block, const PanelScales panel,
+                                               const int32_t* sums, int first_row, int rows) {
+  constexpr int kSize = size_of(kDtype);
+  const PackedTokens tokens = block.tokens;
+  const Matrix out = block.out.from(0, panel.first);
+  const auto product = [&](int r, int v) {
+    const Words sum = Words(load(sums + r * kPanel + v * kLanes)) + tokens.starts[first_row + r];
+    return to_floats(Ints(sum)) * tokens.steps[first_row + r];
+  };
+  if (tokens.planes == 1 && !block.offsets && panel.outputs == kPanel) {
+    for (int r = 0; r < rows; ++r) {
+      Floats values[kPanelVectors];
+      for (int v = 0; v < kPanelVectors; ++v)
+        values[v] = product(r, v) * panel.steps[v] + panel.bias[v];
+      for (int v = 0; v < kPanelVectors; ++v)
+        encode<kDtype>(out.at(first_row + r) + v * kLanes * kSize, values[v]);
+    }
+    return;
+  }
+  for (int r = 0; r < rows; r += tokens.planes) {
+    const int token = (first_row + r) / tokens.planes;
+    const float offset = block.offsets ? block.offsets[token] : 0;
+    alignas(64) float values[kPanel];
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const Floats sum = tokens.planes == 1 ? product(r, v) : product(r, v) + product(r + 1, v);
+      store(values + v * kLanes, sum * panel.steps[v] + (panel.bias[v] + offset));
+    }
+    write_row(values, panel.outputs, out.from(token));
   }
 }
 
 template <class C, Dtype kDtype>
-void multiply_linear_to(const LinearBlock block) {
-  constexpr int kSize = size_of(kDtype);
-  // Integer sums of signals are emptied before they can overflow.
-  constexpr int kOutputsPerSum = 1 << 16;
+void multiply_panel(const LinearBlock& block, int64_t first) {
+  constexpr int kGroup = C::kLinearGroup, kSliceBytes = kSlice * kBand;
   const CodedMatrix& weights = *block.weights;
-  const int count = block.tokens->count;
-  alignas(64) float sums[kTile * kStrip];
-  Ints signals[kTile];
-  std::fill_n(signals, count, Ints{});
-  for (int64_t first = block.first; first < block.last; first += kStrip) {
-    const int outputs = std::min<int64_t>(kStrip, block.last - first);
-    const int64_t second = outputs > kLanes ? first + kLanes : first;
-    alignas(64) float bias[kMaxStrip] = {};
-    if (block.bias) decode_row(block.bias.from(0, first), 0, outputs, bias);
-    for (int i = 0; i < count; ++i) {
-      __builtin_prefetch(block.out.at(i, first), 1);
-      store(sums + i * kStrip, load(bias) + block.offsets[i]);
-      store(sums + i * kStrip + kLanes, load(bias + kLanes) + block.offsets[i]);
-    }
-    multiply_slices<C>({weights.band(first / kBand) + first % kBand,
-                        weights.band(second / kBand) + second % kBand},
-                       weights.slices, *block.tokens, sums);
+  const PackedTokens& tokens = block.tokens;
+  const int slices = weights.slices, first_row = block.first_token * tokens.planes;
+  const int rows = block.last_token * tokens.planes - first_row, groups = ceil_div(rows, kGroup);
+  // Past the last output, a panel repeats its first.
+  const auto column = [&](int64_t start, int i) {
+    return start + i < block.last ? start + i : start;
+  };
 
-    const Floats inverse_sizes[] = {
-        load(weights.inverse_sizes + first),
-        second > first ? load(weights.inverse_sizes + second) : Floats{}};
-    for (int i = 0; i < count; ++i) {
-      char tail[kStrip * kSize];
-      char* const to = outputs == kStrip ? block.out.at(i, first) : tail;
-      for (int v = 0; v < kStripVectors; ++v) {
-        const Floats sum = load(sums + i * kStrip + v * kLanes);
-        const Floats root = sum * inverse_sizes[v] * block.signal_gains[i];
-        signals[i] += round_to_ints(min(root * root, splat(float{kMostSignal})));
-        encode<kDtype>(to + v * kLanes * kSize, sum);
+  PanelScales panel{{}, {}, first, static_cast<int>(std::min<int64_t>(kPanel, block.last - first))};
+  alignas(64) float bias[kMaxPanel] = {};
+  if (block.bias) decode_row(block.bias.from(0, first), 0, panel.outputs, bias);
+  for (int v = 0; v < kPanelVectors; ++v) {
+    panel.steps[v] = load(weights.steps + column(first, v * kLanes));
+    panel.bias[v] = load(bias + v * kLanes);
+  }
+
+  const int depth = ceil_div(slices, ceil_div(slices, kMostSlicesAtOnce));
+  for (int slice = 0; slice < slices; slice += depth) {
+    ProductTile tile{};
+    tile.slices = std::min(depth, slices - slice), tile.is_first = slice == 0;
+    const auto band_at = [&](int64_t start, int band, int64_t slice) {
+      return weights.row(column(start, band * kBand)) + slice * kSliceWords * kBand;
+    };
+    for (int band = 0; band < kPanelBands; ++band) tile.weights[band] = band_at(first, band, slice);
+    const bool is_last = slice + depth >= slices;
+    const int64_t next = is_last && first + kPanel < block.last ? first + kPanel : first;
+    const int next_slice = is_last ? (next == first ? slice : 0) : slice + depth;
+    const bool streams = groups < kFewestGroups;
+    const int turns = streams ? groups : groups / kPanelBands;
+    const int64_t share = tile.slices * kSliceBytes / turns;
+    tile.ahead_step = ceil_div(4 * kBand * (streams ? 1 : kFewestGroups / kPanelBands), turns);
+    for (int g = 0; g < groups; ++g) {
+      const int row = first_row + g * kGroup, own = std::min(kGroup, rows - g * kGroup);
+      const int64_t item = int64_t{row} * slices + slice * kGroup;
+      tile.words = tokens.words + item * kSliceWords;
+      tile.runs = tokens.runs + item;
+      tile.sums = block.work + (depth < slices ? g * kGroup * kPanel : 0);
+      tile.out = block.out.at(row / tokens.planes, first), tile.out_stride = block.out.row_stride;
+      if (streams) {
+        tile.ahead = 4 * (band_at(next, 0, next_slice) - tile.weights[0]) + g * share;
+        multiply_rows<C, true>(tile, own);
+      } else {
+        tile.ahead = reinterpret_cast<uintptr_t>(band_at(next, g % kPanelBands, next_slice)) +
+                     g / kPanelBands % turns * share;
+        multiply_rows<C, false>(tile, own);
       }
-      if (outputs < kStrip) std::memcpy(block.out.at(i, first), tail, outputs * kSize);
-    }
-    if ((first + kStrip) % kOutputsPerSum == 0 || first + kStrip >= block.last) {
-      for (int i = 0; i < count; signals[i++] = Ints{}) {
-        for (int lane = 0; lane < kLanes; ++lane) block.signals[i] += signals[i][lane];
-      }
+      if (is_last) write_group<kDtype>(block, panel, tile.sums, row, own);
     }
   }
 }
 
 template <class C>
 void multiply_linear(const LinearBlock& block) {
-  with_float_type(block.out.dtype, [&]<Dtype kDtype>() { multiply_linear_to<C, kDtype>(block); });
-}
-
-inline float dot_floats(const float* a, const float* b, int padded_width) {
-  Floats sums[4] = {};
-  int c = 0;
-  for (; c + 4 * kLanes <= padded_width; c += 4 * kLanes) {
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) sums[i] += load(a + c + i * kLanes) * load(b + c + i * kLanes);
-  }
-  for (; c < padded_width; c += kLanes) sums[0] += load(a + c) * load(b + c);
-  return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
-}
-
-inline void multiply_floats(const float* tokens, int count, const Matrix& weights, int inputs,
-                            int outputs, float* out) {
-  constexpr int kDepth = 1024, kRowsAhead = 4;
-  alignas(64) float row[kDepth];
-  const int64_t stride = round_up(inputs, kRowAlign);
-  std::fill_n(out, count * kFloatChunk, 0.0f);
-  if (outputs > 1 && weights.row_stride < weights.column_stride) {
-    const Matrix columns{weights.data, weights.dtype, weights.column_stride, weights.row_stride};
-    for (int c = 0; c < inputs; ++c) {
-      decode_row(columns, c, outputs, row);
-      for (int i = 0; i < count; ++i) {
-        for (int j = 0; j < outputs; j += kLanes) {
-          float* const sum = out + i * kFloatChunk + j;
-          store(sum, load(sum) + load(row + j) * tokens[i * stride + c]);
-        }
-      }
+  with_float_type(block.out.dtype, [&]<Dtype kDtype>() {
+    for (int64_t first = block.first; first < block.last; first += kPanel) {
+      multiply_panel<C, kDtype>(block, first);
     }
-    return;
-  }
-  for (int first = 0; first < inputs; first += kDepth) {
-    const int depth = std::min(kDepth, inputs - first);
-    for (int j = 0; j < outputs; ++j) {
-      const Matrix own = weights.from(j, first);
-      const bool is_plain =
-          own.dtype == Dtype::kFloat32 && own.column_stride == 4 && depth % kRowAlign == 0;
-      if (!is_plain) decode_row(own, 0, depth, row);
-      if (j + kRowsAhead < outputs) prefetch_row(own, kRowsAhead, std::min(depth, kSlice));
-      for (int i = 0; i < count; ++i) {
-        out[i * kFloatChunk + j] +=
-            dot_floats(tokens + i * stride + first, is_plain ? own.floats(0) : row,
-                       round_up(depth, kRowAlign));
-      }
-    }
-  }
+  });
 }
 
 template <class C>
 constexpr LinearKernel linear_kernel() {
-  static_assert(C::kMaxTokenNorm <= StoredCodes::kMaxTokenNorm);
-  return {encode_band, decode_rows, pack_linear_tokens<C>, multiply_linear<C>, multiply_floats,
-          dot_floats,  write_row};
+  static_assert(kTokenAlign % C::kLinearGroup == 0 && C::kLinearGroup % 2 == 0);
+  return {C::kLinearGroup, encode_weight_row, decode_weight_row, pack_token<C>, multiply_linear<C>,
+          has_signal,      multiply_floats,   dot_floats,        write_row};
 }
 
 }  // namespace

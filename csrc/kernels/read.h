@@ -117,6 +117,15 @@ inline void rotate_row(const Rows& rows, int64_t token, float* x) {
   if (rows.cos) rotate_row(rows, token, out);
 }
 
+constexpr int kFirstCache = 3, kSecondCache = 2;
+
+// The address may lie beyond the data.
+template <int kCache = kFirstCache>
+[[gnu::always_inline]] inline void prefetch_address(const void* from, uintptr_t bytes_ahead) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(from) + bytes_ahead;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kCache);
+}
+
 // Heads are often interleaved in memory, which leaves gaps that the hardware prefetcher stops at.
 inline void prefetch_row(const Matrix& matrix, int64_t row, int width) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(matrix.data) + row * matrix.row_stride;

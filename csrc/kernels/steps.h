@@ -2,7 +2,8 @@
 #pragma once
 
 #include "core/steps.h"
-#include "kernels/slices.h"
+#include "kernels/read.h"
+#include "kernels/write.h"
 
 namespace attn8 {
 namespace {

@@ -1,4 +1,4 @@
-// Turns a strip's sums into rows of the caller's output.
+// Writes rows of the caller's output, from floats or from a strip's sums.
 #pragma once
 
 #include <algorithm>
@@ -32,6 +32,18 @@ template <class Body>
     case Dtype::kFloat16: return body.template operator()<Dtype::kFloat16>();
     default: return body.template operator()<Dtype::kFloat32>();
   }
+}
+
+inline void write_row(const float* values, int width, const Matrix& row) {
+  with_float_type(row.dtype, [&]<Dtype kDtype>() {
+    constexpr int kSize = size_of(kDtype);
+    int c = 0;
+    for (; c + kLanes <= width; c += kLanes) encode<kDtype>(row.data + c * kSize, load(values + c));
+    if (c == width) return;
+    char tail[kLanes * kSize];
+    encode<kDtype>(tail, load(values + c));
+    std::memcpy(row.data + c * kSize, tail, (width - c) * kSize);
+  });
 }
 
 template <Dtype kDtype>

@@ -109,10 +109,14 @@ inline float largest_magnitude(Floats x) {
   }
 }
 
-inline float sum_of_lanes(Floats x) {
-  float sum = 0;
-  for (int i = 0; i < kLanes; ++i) sum += x[i];
-  return sum;
+template <int kDistance = kLanes / 2, class Vector>
+inline auto sum_of_lanes(Vector x) {
+  if constexpr (kDistance == 0) {
+    return x[0];
+  } else {
+    const Vector other = Vector(shuffle<Neighbour<kDistance>>(Floats(x), Floats(x)));
+    return sum_of_lanes<kDistance / 2>(x + other);
+  }
 }
 
 // A condition that holds in lane i when bit i is set.

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -84,7 +85,7 @@ def test_options_are_stored_and_hold_under_another_class(tmp_path):
     ("change", "message"),
     [
         ({"intermediate_size": 192}, "has shape"),
-        ({"quantization_config": {"quant_method": "attn8", "version": 2}}, "upgrade attn8"),
+        ({"quantization_config": {"quant_method": "attn8", "version": 99}}, "upgrade attn8"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_gets_a_clear_error(change, message, tmp_path):
@@ -274,6 +275,21 @@ def test_the_command_keeps_the_other_files_and_gives_the_sizes(tmp_path):
     assert (tmp_path / "out" / "1_Pooling" / "config.json").is_file()
     with pytest.raises(ValueError, match="already quantized"):
         convert(tmp_path / "out", tmp_path / "twice")
+
+
+def test_the_command_rewrites_a_checkpoint_of_format_1(tmp_path):
+    old = Path(__file__).parents[1] / "data" / "checkpoint-v1"
+    with pytest.raises(ValueError, match="leave out --precision"):
+        convert(old, tmp_path / "new", "--precision", "auto")
+    convert(old, tmp_path / "new")
+    settings = [
+        json.loads((x / "config.json").read_text())["quantization_config"]
+        for x in (old, tmp_path / "new")
+    ]
+    assert settings[0] | {"version": 2} == settings[1]
+    before, after = (load(x).state_dict() for x in (old, tmp_path / "new"))
+    assert all(torch.equal(before[name], after[name]) for name in before)
+    assert len({(x / "model.safetensors").stat().st_size for x in (old, tmp_path / "new")}) == 2
 
 
 def test_the_command_converts_a_pipelines_denoiser(tmp_path):

@@ -143,9 +143,9 @@ void linear_from_stdin(const std::string& command, const std::string& name) {
   }
   const Array floats = read_array(), bias = read_array(), out = read_array();
   const Linear layer{coded, floats.matrix(0, 0), bias.matrix(0, 0), read<float>(),
-                     coded.centre != nullptr};
+                     coded.is_centred};
   LinearCall call{&layer, x.matrix(0, 0), out.matrix(0, 0)};
-  run_linear(kernel, {&call, 1}, x.shape[2], {});
+  call.widened = run_linear(kernel, call, x.shape[2], two_threads());
   write(out);
   std::fwrite(&call.widened, sizeof call.widened, 1, stdout);
 }

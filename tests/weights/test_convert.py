@@ -263,7 +263,7 @@ def test_bad_options_convert_nothing(options):
     [
         (lambda x: x[:-64], "truncated"),
         (lambda x: x[4:], "damaged"),
-        (lambda x: x.index_fill(0, torch.tensor(8), 2), "upgrade attn8"),
+        (lambda x: x.index_fill(0, torch.tensor(8), 99), "upgrade attn8"),
         (lambda x: attn8.convert(nn.Linear(256, 128)).state_dict()["weight"], "has shape"),
     ],
 )
@@ -277,12 +277,13 @@ DAMAGE = {
     "header": lambda x: x.header[3].add_(1),
     "gains": lambda x: x.gains[5].zero_(),
     "centre": lambda x: x.centre[0].fill_(torch.nan),
-    "noise": lambda x: x.noise.zero_(),
+    "noise": lambda x: x.field("noise").zero_(),
     "sizes of its rows": lambda x: x.inverse_sizes[3].neg_(),
-    "steps": lambda x: x.steps[1, 0, 2].fill_(torch.inf),
-    "codes": lambda x: x.codes[2, 1, 3, 4].fill_(200),
+    "steps": lambda x: x.steps[18].fill_(torch.inf),
+    "codes": lambda x: x.codes[2, 1, 3, 4, 0].zero_(),
+    "codes, beyond a run's norm": lambda x: x.codes[2, 1, 3:5, 4, :2].fill_(250),
     "codes, zeroed": lambda x: x.codes[2, 1].zero_(),
-    "codes, and a step's exponent": lambda x: x.steps[3, 1, 0].mul_(4),
+    "codes, and a step's exponent": lambda x: x.steps[48].mul_(4),
 }
 
 

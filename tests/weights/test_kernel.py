@@ -13,6 +13,9 @@ from attn8.numerics.metrics import relative_error
 from attn8.spec.weight_format import Form
 from attn8.weights import coding
 
+# Each factor of the rotation, and counts that it mixes only in part.
+SLICE_COUNTS = (5, 6, 9, 20, 40, 48, 77, 128, 262, 1029)
+
 
 @pytest.fixture(params=foreign.FOREIGN_ISAS if foreign.BUILDS else machine.runnable(), autouse=True)
 def kernel(request, monkeypatch):
@@ -128,7 +131,7 @@ def test_rows_and_tokens_of_zeros_widen_nothing():
 
 
 @pytest.mark.parametrize("centred", [False, True])
-@pytest.mark.parametrize("shape", [(64, 64), (75, 130)])
+@pytest.mark.parametrize("shape", [(64, 64), (75, 130), *((17, 64 * x) for x in SLICE_COUNTS)])
 def test_the_kernels_and_plain_torch_share_one_format(shape, centred, monkeypatch):
     weight = (
         torch.randn(shape) * torch.logspace(-2, 2, shape[0])[:, None] ** (not centred) + 9 * centred
@@ -142,7 +145,9 @@ def test_the_kernels_and_plain_torch_share_one_format(shape, centred, monkeypatc
     )
     ours, theirs = form.parts(native), form.parts(coding.encode(weight, form))
     assert (ours.codes != theirs.codes).float().mean() < 1e-3
-    for name in ("header", "gains", "centre", "noise", "inverse_sizes", "steps"):
+    for name in ("live_outputs", "noise"):
+        torch.testing.assert_close(ours.field(name), theirs.field(name), atol=0, rtol=1e-3)
+    for name in ("header", "gains", "centre", "inverse_sizes", "steps"):
         torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), atol=0, rtol=1e-3)
     spread = weight - 9 * centred
     assert ((got - weight).norm(dim=1) / spread.norm(dim=1)).max() < 0.015

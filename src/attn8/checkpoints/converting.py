@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from attn8.checkpoints.hub import IncompleteError, load_pretrained, load_whole
+from attn8.hosts.convert import METHOD
 from attn8.hosts.modules import is_a_denoiser
 from attn8.spec.files import parse_json, read_text
+from attn8.stored.formats import VERSIONS
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
 _OTHER_RUNTIMES = ("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.onnx*", "onnx", "openvino", "coreml")
 _DOWNLOADED = ["*.json", "*.txt", "*.model", "*.jinja", "*.md", "*.safetensors"]
 _SHARD = "2GB"
+_OLDER = [(METHOD, x) for x in range(1, VERSIONS["checkpoint"])]
 
 
-def convert_checkpoint(name: str, out: Path, skip: list[str], precision: str) -> tuple[int, int]:
+def convert_checkpoint(name: str, out: Path, options: dict[str, Any]) -> tuple[int, int]:
     """The bytes of the weights before and after. The folder appears whole, or not at all."""
     out = Path(os.path.realpath(out))
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
@@ -39,7 +42,7 @@ def convert_checkpoint(name: str, out: Path, skip: list[str], precision: str) ->
         for part in parts:
             folder = draft / part.relative_to(source)
             folder.chmod(0o755)  # The input may be read-only.
-            model = _load(part, skip, precision)
+            model = _load(part, options)
             model.save_pretrained(folder, max_shard_size=_SHARD)
             before, after = before + _weight_bytes(part), after + _weight_bytes(folder)
         if out.exists():
@@ -71,18 +74,25 @@ def _parts(source: Path) -> list[Path]:
     return parts
 
 
-def _load(folder: Path, skip: list[str], precision: str) -> Any:
+def _load(folder: Path, options: dict[str, Any]) -> Any:
     config = parse_json(read_text(folder / "config.json"))
-    if config.get("quantization_config"):
+    stored = config.get("quantization_config")
+    if stored and (stored.get("quant_method"), stored.get("version")) not in _OLDER:
         raise ValueError(f"{folder} is already quantized; convert the float model")
+    if stored and options:
+        raise ValueError(
+            f"{folder} is already in 8 bits, and keeps its settings when it is rewritten; "
+            f"leave out --{next(iter(options))}, or convert the float model"
+        )
     library = "diffusers" if "_class_name" in config else "transformers"
     host = importlib.import_module(library)
-    settings = importlib.import_module(f"attn8.integrations.{library}").Attn8Config(skip, precision)
+    settings = importlib.import_module(f"attn8.integrations.{library}").Attn8Config(**options)
+    given = {} if stored else {"quantization_config": settings}
     names = [config.get("_class_name"), *(config.get("architectures") or ()), "AutoModel"]
     # A config may name a class with a head that its checkpoint lacks.
     for kind in (getattr(host, x) for x in names if x and hasattr(host, x)):
         try:
-            return load_whole(kind, str(folder), quantization_config=settings)
+            return load_whole(kind, str(folder), **given)
         except IncompleteError as error:
             lacking = error
     raise lacking

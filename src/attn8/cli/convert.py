@@ -12,13 +12,14 @@ def convert(
     skip: Annotated[
         list[str] | None, Option(help="A glob of module names that stay float. May be repeated.")
     ] = None,
-    precision: Annotated[str, Option(help="That of attention.")] = "auto",
+    precision: Annotated[str | None, Option(help="That of attention.", show_default="auto")] = None,
 ) -> None:
-    """Store a transformers or diffusers model in 8 bits."""
+    """Store a transformers or diffusers model in 8 bits, or rewrite an older 8-bit one."""
     from rich.filesize import decimal
 
     from attn8.checkpoints.converting import convert_checkpoint
 
-    before, after = convert_checkpoint(name, out, skip or [], precision.lower())
+    given = {"skip": skip or None, "precision": precision and precision.lower()}
+    before, after = convert_checkpoint(name, out, {k: x for k, x in given.items() if x is not None})
     print(f"Weights: {decimal(before)} before, {decimal(after)} after ({after / before:.0%})")
     print(f"Saved {out}")

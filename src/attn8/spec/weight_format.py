@@ -1,20 +1,34 @@
-"""The bytes of a weight in 8 bits, which docs/convert.md defines."""
+"""The bytes of a weight in 8 bits, as weight_format.inc describes them to the C++ core too."""
 
+import functools
+import re
 import struct
+from importlib import resources
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attn8.stored.formats import VERSIONS
+_DESCRIPTION = resources.files(__package__).joinpath("weight_format.inc").read_text("utf-8")
 
-SLICE, BAND, OFFSET = 64, 16, 90
-MOST_NORM = 178  # Of the 32 codes that share a 16-bit sum on x86 without VNNI.
+
+def _described(kind: str) -> dict[str, list[str]]:
+    rows = (x.split(", ") for x in re.findall(rf"^ATTN8_{kind}\((.*)\)$", _DESCRIPTION, re.M))
+    return {name: rest for name, *rest in rows}
+
+
+_CONSTANTS = {name: int(value) for name, (value,) in _described("CONSTANT").items()}
+VERSION, BITS = _CONSTANTS["kFormatVersion"], _CONSTANTS["kCodeBits"]
+OFFSET, MOST_CODE = _CONSTANTS["kCodeOffset"], _CONSTANTS["kMostCode"]
+SLICE, BAND = _CONSTANTS["kSlice"], _CONSTANTS["kBand"]
+RUN_WORDS, MOST_RUN_NORM = _CONSTANTS["kRunWords"], _CONSTANTS["kMostRunNorm"]
+MOST_MIXED_SLICES = _CONSTANTS["kMostMixedSlices"]
+LARGEST_MIXED_PRIME = _CONSTANTS["kLargestMixedPrime"]
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-_MAGIC = b"attn8.w8"
-_HEADER = struct.Struct("<8s5i36x")
-LIVE_OUTPUTS = 7  # Its place among the header's words.
+_MAGIC, _HEADER_BYTES = b"attn8.w8", _CONSTANTS["kHeaderBytes"]
+_FIELDS, _PARTS = _described("FIELD"), _described("PART")
+_HEADER = struct.Struct("<8s" + "".join(kind[0] for (kind,) in _FIELDS.values()))
 
 
 class Parts(NamedTuple):
@@ -23,10 +37,13 @@ class Parts(NamedTuple):
     header: Tensor
     gains: Tensor
     centre: Tensor
-    noise: Tensor  # [2, slice]
+    steps: Tensor
     inverse_sizes: Tensor
-    steps: Tensor  # [band, slice, row]
     codes: Tensor  # [band, slice, word, row, byte]
+
+    def field(self, name: str) -> Tensor:
+        word = self.header[len(_MAGIC) // 4 + [*_FIELDS].index(name)]
+        return word.view(torch.float32) if _FIELDS[name] == ["float"] else word
 
 
 class Form(NamedTuple):
@@ -50,49 +67,56 @@ class Form(NamedTuple):
 
     @property
     def matrix_bytes(self) -> int:
-        return 4 * sum(self._words())
+        return sum(_sizes(self.outputs, self.inputs).values())
 
     @property
     def start_bytes(self) -> int:
-        """Of a matrix, before its first band."""
-        return 4 * sum(self._words()[:-1])
+        """Of a matrix, before its codes."""
+        return self.matrix_bytes - _sizes(self.outputs, self.inputs)["codes"]
 
     @property
     def nbytes(self) -> int:
         return max(1, self.experts) * self.matrix_bytes
 
-    def _words(self) -> list[int]:
-        slices, bands = -(-self.inputs // SLICE), -(-self.outputs // BAND)
-        padded, noise = slices * SLICE, 2 * -(-slices // 16) * 16
-        body = bands * slices * BAND * (1 + SLICE // 4)
-        return [_HEADER.size // 4, padded, padded, noise, bands * BAND, body]
-
     def header(self) -> Tensor:
-        fields = _HEADER.pack(_MAGIC, VERSIONS["weight"], *self[:4])
-        return torch.frombuffer(bytearray(fields), dtype=torch.int32)
+        """Without what only coding finds."""
+        known = self._asdict() | {"version": VERSION, "bits": BITS}
+        fields = _HEADER.pack(_MAGIC, *(known.get(name, 0) for name in _FIELDS))
+        return torch.frombuffer(bytearray(fields.ljust(_HEADER_BYTES, b"\0")), dtype=torch.int32)
 
     def parts(self, codes: Tensor) -> Parts:
-        header, gains, centre, noise, sizes, body = codes.view(torch.float32).split(self._words())
-        body = body.view(len(sizes) // BAND, len(gains) // SLICE, 1 + SLICE // 4, BAND)
-        bytes_ = body[:, :, 1:].view(torch.uint8).unflatten(-1, (BAND, 4))
-        return Parts(
-            header.view(torch.int32), gains, centre, noise.view(2, -1), sizes, body[:, :, 0], bytes_
-        )
+        sizes = _sizes(self.outputs, self.inputs)
+        found = dict(zip(sizes, torch.split(codes, [*sizes.values()]), strict=True))
+        header = found.pop("header").view(torch.int32)
+        words = found.pop("codes").view(-(-self.outputs // BAND), -1, SLICE // 4, BAND, 4)
+        return Parts(header, codes=words, **{k: x.view(torch.float32) for k, x in found.items()})
+
+
+@functools.lru_cache(maxsize=1024)
+def _sizes(outputs: int, inputs: int) -> dict[str, int]:
+    """The bytes of each part of a matrix."""
+    inputs, outputs = inputs + -inputs % SLICE, outputs + -outputs % BAND
+    sizes = {"header": _HEADER_BYTES}
+    for name, (_, bits, of_inputs, of_outputs) in _PARTS.items():
+        items = (inputs if of_inputs == "true" else 1) * (outputs if of_outputs == "true" else 1)
+        sizes[name] = items * int(_CONSTANTS.get(bits, bits)) // 8
+    return sizes
 
 
 def looks_coded(x: object) -> bool:
     return type(x) is Tensor and x.dtype == torch.uint8 and x.ndim == 1
 
 
-def header_form(codes: Tensor, name: str = "this weight") -> Form:
-    """Of the first matrix."""
+def read_header(codes: Tensor, name: str = "this weight") -> tuple[int, Form]:
+    """The version and form of the first matrix, which every version has in the same place."""
     head = bytes(codes[: _HEADER.size].tolist())
-    if len(head) < _HEADER.size or not head.startswith(_MAGIC):
+    fields = dict(zip(("magic", *_FIELDS), _HEADER.unpack(head.ljust(_HEADER.size)), strict=True))
+    if len(head) < _HEADER.size or fields["magic"] != _MAGIC or fields["version"] < 1:
         raise ValueError(f"{name} is damaged, or is not an 8-bit weight of attn8")
-    _, version, outputs, inputs, transposed, centred = _HEADER.unpack(head)
-    if version != VERSIONS["weight"]:
+    if fields["version"] > VERSION:
         raise ValueError(
-            f"{name} has format version {version}, and this attn8 reads up to version "
-            f"{VERSIONS['weight']}; upgrade attn8"
+            f"{name} has format version {fields['version']}, and this attn8 reads up to version "
+            f"{VERSION}; upgrade attn8"
         )
-    return Form(outputs, inputs, bool(transposed), bool(centred))
+    flags = bool(fields["transposed"]), bool(fields["centred"])
+    return fields["version"], Form(fields["outputs"], fields["inputs"], *flags)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from attn8.numerics.emulation import hadamard
+from attn8.spec import weight_format
 
 State = dict[str, Any]
 
@@ -13,8 +14,8 @@ VERSIONS = {
     "plan": 3,  # The first had no tolerances, and the second no weights.
     "cache": 2,
     "cache part": 1,  # Of an Attn8Cache. Before these, pickles named its classes.
-    "checkpoint": 1,
-    "weight": 1,
+    "checkpoint": 2,
+    "weight": weight_format.VERSION,
     "state hook": 1,
     "result": 1,
     "tuning": 1,
@@ -56,4 +57,5 @@ def _upgraded_cache(state: State) -> State:
 _MIGRATIONS: dict[str, Callable[[State], State]] = {
     "plan": _upgraded_plan,
     "cache": _upgraded_cache,
+    "weight": dict,  # Only its codes differ, which `weights.format_1` opens.
 }

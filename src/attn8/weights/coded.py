@@ -1,6 +1,7 @@
 """A weight that owns its codes, and to all other code is a tensor of floats."""
 
 import copy
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -20,9 +21,9 @@ from attn8.torch_private import (
     with_aliasing_of,
     written_arguments,
 )
-from attn8.weights import coding
+from attn8.weights import coding, format_1
 from attn8.weights.history import History
-from attn8.weights.validate import checked_form, require_whole
+from attn8.weights.validate import checked_form, require_length, require_whole
 
 _TRACED_VIEWS = ("detach", "alias", "t", "transpose", "permute")
 _NOT_FINITE = "a weight in 8 bits holds only finite numbers; call attn8.remove first"
@@ -40,7 +41,6 @@ _library.define("decode(Tensor codes, int[] form, int dtype, Tensor? rows) -> Te
 class CodedWeight(Tensor):
     """Reading it decodes it, and writing to it codes it again. Its views share its codes."""
 
-    codes: Tensor
     form: Form
     history: History
     # Its shape, its dtype and whether it is on a CPU, which guards read faster here than in torch.
@@ -77,10 +77,23 @@ class CodedWeight(Tensor):
     def stored(cls, codes: Tensor, like: Tensor, name: str, is_trusted: bool = False) -> Any:
         """From the bytes of a state dict, in the shape and float type of another tensor."""
         codes = codes if codes.is_contiguous() and codes.data_ptr() % 4 == 0 else codes.clone()
-        form = checked_form(codes, like.shape, name)
+        version, form = checked_form(codes, like.shape, name)
+        if version == 1:
+            return cls.around(format_1.upgraded(codes, form, name), form, like.dtype)
+        require_length(codes, form.nbytes, form, name)
         if not is_trusted:
             require_whole(codes, form, name)
         return cls.around(codes, form, like.dtype)
+
+    @functools.cached_property
+    def codes(self) -> Tensor:
+        """Only a pickle of format 1 lacks them at first: torch may read its bytes after it."""
+        with _writing:
+            own = vars(self)
+            if "codes" not in own:  # Another thread may have been first.
+                own["codes"] = format_1.current(own["_older_codes"], self.form)
+                del own["_older_codes"]
+            return own["codes"]  # type: ignore[no-any-return]
 
     @property
     def is_whole(self) -> bool:
@@ -195,7 +208,7 @@ class CodedWeight(Tensor):
                 )
             new = self._with_values(decoded(new).detach())
         _data.__set__(self, new)
-        vars(self).update({x: vars(new)[x] for x in ("codes", "form", "history", "description")})
+        vars(self).update({x: getattr(new, x) for x in ("codes", "form", "history", "description")})
 
     def _with_values(self, floats: Tensor) -> Any:
         """They may well have been computed from its own."""
@@ -279,7 +292,10 @@ class CodedWeight(Tensor):
 def _rebuild(state: dict[str, Any], codes: Tensor, floats: Tensor | None = None) -> Any:
     given = Form(**state["form"]), state["dtype"], state["view"], History(floats)
     weight = CodedWeight.around(codes, *given)
-    return nn.Parameter(weight, state["trains"]) if state["is_parameter"] else weight
+    weight = nn.Parameter(weight, state["trains"]) if state["is_parameter"] else weight
+    if state["version"] == 1:
+        vars(weight)["_older_codes"] = vars(weight).pop("codes")
+    return weight
 
 
 def decoded(x: Any) -> Any:
@@ -322,6 +338,7 @@ def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _decode(codes: Tensor, form: list[Any], dtype: int, rows: Tensor | None) -> Tensor:
+    codes = format_1.current(codes, Form(*form))  # An exported program may be older.
     if rows is None:
         return coding.decode_whole(codes, Form(*form), NUMBERED_DTYPES[dtype])
     return coding.decode(codes, Form(*form), NUMBERED_DTYPES[dtype], rows)

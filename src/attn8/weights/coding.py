@@ -1,6 +1,7 @@
 """Codes and decodes weights: natively on a CPU, and otherwise in plain PyTorch."""
 
 import functools
+import random
 from collections.abc import Iterator
 
 import torch
@@ -9,31 +10,31 @@ from torch.nn.functional import pad
 
 from attn8.backends.cpu import NO_KERNELS, _native, machine
 from attn8.backends.cpu.backend import capsule
-from attn8.numerics.emulation import hadamard
 from attn8.spec.weight_format import (
     BAND,
     DTYPES,
-    LIVE_OUTPUTS,
-    MOST_NORM,
+    MOST_CODE,
+    MOST_RUN_NORM,
     OFFSET,
+    RUN_WORDS,
     SLICE,
     Form,
     Parts,
 )
+from attn8.weights.rotation import rotated
 
 _SAMPLED_ROWS, _SAMPLED_VOCABULARY = 256, 4096
 _QUIETEST_COLUMN = 1 / 16  # Of the mean: the sample may have missed its peaks.
 _NUMBERS_AT_ONCE = 1 << 20
 _MOST_DRIFT = 0.5  # Of gains that stay, in their logarithm; of a centre, in the size of a row.
+_SMALLEST_SIZE = 1e-15  # The squares of a smaller row are no longer exact.
 
 
-@functools.cache
-def _rotation(device: torch.device) -> tuple[Tensor, Tensor]:
-    """The usual signs of a slice's channels, and the Hadamard matrix."""
-    with torch.device("cpu"):
-        signed = hadamard(SLICE).float()
-    signs = signed[:, 0].sign()
-    return signs.to(device), (signs[:, None] * signed).to(device)
+@functools.lru_cache(maxsize=32)
+def _signs(count: int) -> Tensor:
+    """Irregular ones, so that the rotation spreads an offset that all channels share."""
+    signs = random.Random(0).choices((-1.0, 1.0), k=count)
+    return torch.tensor(signs, dtype=torch.float32, device="cpu")
 
 
 def _is_native(codes: Tensor) -> bool:
@@ -56,9 +57,14 @@ def encode(weight: Tensor, form: Form) -> Tensor:
     codes = weight.new_empty(form.nbytes, dtype=torch.uint8)
     if not weight.is_meta:
         for matrix, own in zip(matrices(weight, form), codes.split(form.matrix_bytes), strict=True):
-            _condition(matrix, form, form.parts(own))
-            _encode_matrix(matrix, own, form.parts(own), 1.0)
+            encode_matrix(matrix, form, own)
     return codes
+
+
+def encode_matrix(matrix: Tensor, form: Form, codes: Tensor) -> None:
+    parts = form.parts(codes)
+    _condition(matrix, form, parts)
+    _round(matrix, codes, parts, 1.0)
 
 
 @torch.no_grad()
@@ -81,11 +87,11 @@ def encode_again(
             parts.centre.copy_(before.centre)
         else:
             changed.fill_(True)
-        _encode_matrix(matrix, own, parts, stretch)
-        rows = pad(changed, (0, -form.outputs % BAND)).view(-1, 1, BAND).to(own.device)
+        _round(matrix, own, parts, stretch)
         if not changed.all():
+            rows = pad(changed, (0, -form.outputs % BAND)).to(own.device)
             parts.steps.copy_(parts.steps.where(rows, before.steps))
-            parts.codes.copy_(parts.codes.where(rows[:, None, ..., None], before.codes))
+            parts.codes.copy_(parts.codes.where(by_row(rows), before.codes))
     return new, is_rounded
 
 
@@ -94,13 +100,13 @@ def _are_alike(parts: Parts, other: Parts) -> bool:
     return bool((parts.gains / other.gains).abs().log().abs().max() < _MOST_DRIFT > shift)
 
 
-def _encode_matrix(matrix: Tensor, codes: Tensor, parts: Parts, stretch: float) -> None:
+def _round(matrix: Tensor, codes: Tensor, parts: Parts, stretch: float) -> None:
     matrix = matrix if matrix.dtype in DTYPES else matrix.float()
     if _is_native(codes):
         rows, isa = capsule(matrix.contiguous()), machine.selected()
         _native.encode_weights(isa, rows, capsule(codes), stretch, machine.threads())
     else:
-        _encode_rows(matrix, parts, stretch)
+        _round_in_torch(matrix, parts, stretch)
 
 
 def _condition(matrix: Tensor, form: Form, parts: Parts) -> None:
@@ -110,7 +116,6 @@ def _condition(matrix: Tensor, form: Form, parts: Parts) -> None:
     """
     parts.header.copy_(form.header())
     parts.centre.zero_()
-    parts.noise.zero_()
     count = min(form.outputs, _SAMPLED_VOCABULARY if form.centred else _SAMPLED_ROWS)
     rows = torch.arange(count, device=matrix.device) * form.outputs // count
     sample = matrix[rows].float().nan_to_num_(0, 0, 0).clamp_(-1e15, 1e15)
@@ -119,43 +124,47 @@ def _condition(matrix: Tensor, form: Form, parts: Parts) -> None:
         sample -= centre
     sizes = sample.square_().sum(0).sqrt_()
     relative = (sizes / (sizes.mean() + 1e-30)).clamp_min(_QUIETEST_COLUMN)
-    parts.gains.view(-1, SLICE).copy_(_rotation(matrix.device)[0])
+    parts.gains.copy_(_signs(len(parts.gains)))
     parts.gains[: form.inputs] *= relative if form.centred else relative.sqrt()
 
 
-def rotated(matrix: Tensor, parts: Parts) -> Iterator[tuple[slice, Tensor]]:
-    """A few bands at a time, as [band, row, slice, channel]."""
+def before_rounding(matrix: Tensor, parts: Parts) -> Iterator[tuple[slice, Tensor]]:
+    """A few bands at a time, with the axes of their codes."""
     padded, first = len(parts.gains), 0
     for rows in chunks(matrix):
         x = (pad(rows.float(), (0, padded - rows.shape[1])) - parts.centre) / parts.gains
-        x = pad(x, (0, 0, 0, -len(x) % BAND)).view(-1, BAND, padded // SLICE, SLICE)
-        with torch.autocast(x.device.type, enabled=False):
-            x = x @ _rotation(x.device)[1]
+        x = rotated(pad(x, (0, 0, 0, -len(x) % BAND)))
+        x = x.view(-1, BAND, padded // SLICE, 4, SLICE // 4).permute(0, 2, 4, 1, 3)
         yield slice(first, first + len(x)), x
         first += len(x)
 
 
-def as_stored(x: Tensor) -> Tensor:
-    return torch.unflatten(x, -1, (-1, 4)).permute(0, 2, 3, 1, 4)
+def by_row(values: Tensor) -> Tensor:
+    """One value for each padded row, with the axes of the codes."""
+    return values.view(-1, 1, 1, BAND, 1)
 
 
-def _encode_rows(matrix: Tensor, parts: Parts, stretch: float) -> None:
-    slices = len(parts.gains) // SLICE
-    for own, x in rotated(matrix, parts):
-        pair_norms = x.unflatten(-1, (-1, 2, 2)).square().sum((-1, -3)).sqrt()
-        steps = stretch * torch.maximum(x.abs().amax(-1) / OFFSET, pair_norms.amax(-1) / MOST_NORM)
-        codes = (x / steps[..., None]).nan_to_num(0).round()
-        parts.steps[own] = steps.mT
-        parts.codes[own] = as_stored(codes + OFFSET)
-        squares = codes.square().sum(-1) * steps.square()
-        inverse = (
-            (x.square().sum(-1) + steps.square()).sum(-1, keepdim=True).rsqrt().nan_to_num(posinf=0)
-        )
-        parts.inverse_sizes.view(-1, BAND)[own] = inverse[..., 0]
-        shares = torch.stack([squares, steps.square()]) * inverse * inverse  # Its square overflows.
-        parts.noise[:, :slices] += shares.sum((1, 2))
-    parts.header[LIVE_OUTPUTS] = live = parts.inverse_sizes.count_nonzero()
-    parts.noise.div_(12 * live.clamp_min(1))
+def run_sums(squares: Tensor) -> Tensor:
+    """Of those with the axes of codes, as [band, run, row, half of a word]."""
+    sums = torch.unflatten(squares, 2, (-1, RUN_WORDS)).sum(3).flatten(1, 2)
+    return sums[..., ::2] + sums[..., 1::2]
+
+
+def _round_in_torch(matrix: Tensor, parts: Parts, stretch: float) -> None:
+    most_norm = MOST_RUN_NORM - (2 * RUN_WORDS) ** 0.5 / 2  # Before rounding.
+    steps, inverse_sizes = parts.steps.view(-1, BAND), parts.inverse_sizes.view(-1, BAND)
+    for own, x in before_rounding(matrix, parts):
+        largest, runs = x.abs().amax((1, 2, 4)), run_sums(x.square())
+        least = largest.clamp_min(_SMALLEST_SIZE) / MOST_CODE
+        steps[own] = stretch * least.maximum(runs.amax((1, 3)).sqrt() / most_norm) * (largest != 0)
+        parts.codes[own] = (x / by_row(steps[own])).nan_to_num_(0).round_().add_(OFFSET)
+        sizes = (runs.sum((1, 3)) + steps[own].square()).sqrt()
+        inverse_sizes[own] = torch.where(
+            largest == 0, 0, 1 / sizes + 0 * sizes
+        )  # NaN if too large.
+    live = parts.inverse_sizes.count_nonzero()
+    parts.field("live_outputs").copy_(live)
+    parts.field("noise").copy_((steps * inverse_sizes).square().sum() / live.clamp_min(1))
 
 
 @torch.no_grad()
@@ -175,12 +184,10 @@ def decode(codes: Tensor, form: Form, dtype: torch.dtype, rows: Tensor | None = 
     elif codes.is_cpu and not 0 <= int(rows.min()) <= int(rows.max()) < form.outputs:
         raise IndexError("index out of range")
     parts, at_once = form.parts(codes), max(1, _NUMBERS_AT_ONCE // form.inputs)
-    with torch.autocast(codes.device.type, enabled=False):
-        for chosen, to in zip(rows.split(at_once), out.split(at_once), strict=True):
-            band, row = chosen // BAND, chosen % BAND
-            x = parts.codes[band, :, :, row].flatten(-2).float().sub_(OFFSET)
-            x = x.mul_(parts.steps[band, :, row][..., None]) @ _rotation(x.device)[1]
-            to.copy_(torch.addcmul(parts.centre, x.flatten(1), parts.gains)[:, : form.inputs])
+    for chosen, to in zip(rows.split(at_once), out.split(at_once), strict=True):
+        x = parts.codes[chosen // BAND, :, :, chosen % BAND].mT.flatten(1).float().sub_(OFFSET)
+        x = rotated(x.mul_(parts.steps[chosen, None]))
+        to.copy_(torch.addcmul(parts.centre, x, parts.gains)[:, : form.inputs])
     return out.to(dtype)
 
 
@@ -194,4 +201,4 @@ def decode_whole(codes: Tensor, form: Form, dtype: torch.dtype) -> Tensor:
 def is_finite(codes: Tensor, form: Form) -> bool:
     """Whether the weights were finite, and small enough to square."""
     each = () if codes.is_meta else codes.split(form.matrix_bytes)
-    return all(bool(form.parts(own).noise.isfinite().all()) for own in each)
+    return all(bool(form.parts(own).field("noise").isfinite()) for own in each)

@@ -24,7 +24,7 @@ from attn8.torch_private import (
     is_jit_tracing,
     is_traced,
 )
-from attn8.weights import coding, on_gpu
+from attn8.weights import coding, format_1, on_gpu
 from attn8.weights.coded import CodedWeight
 from attn8.weights.decide import (
     FEWEST_TOKENS_TO_CHECK,
@@ -221,6 +221,8 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, about: Any, *rest: A
     dtype_number, precision, backend, tag, *is_head = rest
     dtype = NUMBERED_DTYPES[dtype_number]
     form = Form(*about) if isinstance(about, list) else Form.of(weight, about, any(is_head))
+    if isinstance(about, list):  # An exported program may be older.
+        weight = format_1.current(weight, form._replace(experts=0))
     caller = _IN_GRAPHS if tag is None else Caller.of(tag)
     out = _run(_Checked(x, weight, bias, form, dtype), Method(precision, backend), caller)
     return (exact(x, weight, bias, about, dtype) if out is None else out).contiguous()

@@ -5,22 +5,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn8.spec.weight_format import OFFSET, SLICE, Form, Parts
+from attn8.spec.weight_format import BAND, OFFSET, Form, Parts
 from attn8.weights import coding
 
 # Two bits mend an error of under two steps. Rounding to steps this much longer leaves half of that.
 _LONGEST_STEPS = 2
+# Decoding drops the padding's errors, which spreads them over the row. This allows six deviations.
+_COST_OF_PADDING = 5
 _BANDS_AT_ONCE = 64
 
 
 class Remainder(NamedTuple):
     """Of one matrix."""
 
-    start: Tensor  # Its bytes before the first band.
-    steps: Tensor
+    start: Tensor  # Its bytes before the codes.
     low_bits: Tensor
-    is_whole: Tensor  # For each slice of each row: whether two bits would not do.
-    whole_slices: Tensor
+    is_whole: Tensor  # For each row of each band: whether two bits would not do.
+    whole_rows: Tensor
     sums: Tensor  # Of each row's codes.
 
 
@@ -31,11 +32,12 @@ def remainders(codes: Tensor, later: Tensor, form: Form) -> list[Remainder]:
         parts, then = form.parts(own), form.parts(other)
         words = parts.codes.view(torch.int32)[..., 0] & 0x03030303
         low_bits = (words | words >> 6 | words >> 12 | words >> 18).to(torch.uint8)
-        is_whole = (then.steps > _LONGEST_STEPS * parts.steps) | (parts.gains != then.gains).any()
-        is_whole[:, -1] |= bool(form.inputs % SLICE)  # Decoding drops the padding's errors.
-        is_whole &= parts.steps != 0
-        whole = parts.codes.transpose(2, 3)[is_whole]
-        kept = own[: form.start_bytes], parts.steps, low_bits, is_whole, whole, _row_sums(parts)
+        padding = 1 - form.inputs / len(parts.gains)
+        longest = _LONGEST_STEPS * parts.steps / (1 + _COST_OF_PADDING * padding**0.5)
+        is_whole = (then.steps > longest) | (parts.gains != then.gains).any()
+        is_whole = (is_whole & (parts.steps != 0)).view(-1, BAND)
+        whole = parts.codes.movedim(3, 1)[is_whole]
+        kept = own[: form.start_bytes], low_bits, is_whole, whole, _row_sums(parts)
         found.append(Remainder(*(x.to("cpu", copy=True) for x in kept)))
     return found
 
@@ -53,13 +55,13 @@ def recovered(weight: Tensor, form: Form, kept: list[Remainder]) -> Tensor | Non
     each = coding.matrices(weight, form), codes.split(form.matrix_bytes), kept
     for matrix, own, stored in zip(*each, strict=True):
         parts, remainder = form.parts(own), Remainder(*(x.to(codes.device) for x in stored))
-        own[: form.start_bytes], parts.steps[:] = remainder.start, remainder.steps
-        for bands, x in coding.rotated(matrix, parts):
-            steps = parts.steps[bands].mT[..., None]
-            near = coding.as_stored(x.mul_(steps.reciprocal().nan_to_num_(posinf=0)).add_(OFFSET))
+        own[: form.start_bytes] = remainder.start
+        gains = coding.by_row(parts.steps.reciprocal().nan_to_num_(posinf=0))
+        for bands, x in coding.before_rounding(matrix, parts):
+            near = x.mul_(gains[bands]).add_(OFFSET)
             low = remainder.low_bits[bands][..., None] >> shifts & 3
             parts.codes[bands] = near.sub_(low).div_(4).round_().mul_(4).add_(low).clamp_(0, 255)
-        parts.codes.transpose(2, 3)[remainder.is_whole] = remainder.whole_slices
+        parts.codes.movedim(3, 1)[remainder.is_whole] = remainder.whole_rows
         if not torch.equal(_row_sums(parts), remainder.sums):
             return None
     return codes

@@ -5,26 +5,29 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from attn8.spec.weight_format import LIVE_OUTPUTS, OFFSET, Form, Parts, header_form
+from attn8.spec.weight_format import MOST_CODE, MOST_RUN_NORM, OFFSET, Form, Parts, read_header
+from attn8.weights import coding
 
 _BYTES_AT_ONCE = 1 << 19
-_MOST_SQUARED_NORM = 181**2  # Of the codes that share a 16-bit sum, once rounded.
-_SMALLEST_SIZE = 1e-15  # The squares of a smaller slice are no longer exact.
+_SMALLEST_STEP = 1e-15  # The row of a smaller one may round to nothing.
 
 
-def checked_form(codes: Tensor, shape: torch.Size, name: str) -> Form:
-    """Raises unless the bytes are as many as those of a weight of this shape, and say so."""
-    form = header_form(codes, name)
+def checked_form(codes: Tensor, shape: torch.Size, name: str) -> tuple[int, Form]:
+    """The version and form of the bytes. Raises unless they say that they have this shape."""
+    version, form = read_header(codes, name)
     if len(shape) == 3:
         form = form._replace(experts=shape[0])
     if form.shape != shape:
         raise ValueError(f"{name} has shape {form.shape}, and the model needs {tuple(shape)}")
-    if len(codes) != form.nbytes:
+    return version, form
+
+
+def require_length(codes: Tensor, nbytes: int, form: Form, name: str) -> None:
+    if len(codes) != nbytes:
         raise ValueError(
-            f"{name} has {len(codes)} bytes, and its shape {form.shape} needs {form.nbytes}; "
+            f"{name} has {len(codes)} bytes, and its shape {form.shape} needs {nbytes}; "
             "it is truncated, or of another model"
         )
-    return form
 
 
 @torch.no_grad()
@@ -36,17 +39,18 @@ def require_whole(codes: Tensor, form: Form, name: str) -> None:
 
 
 def _damaged_part(parts: Parts, form: Form) -> str | None:
-    sizes, header = parts.inverse_sizes, form.header()
+    sizes, usual = parts.inverse_sizes, parts._replace(header=form.header())
     if not (_are_sizes(sizes) and not sizes[form.outputs :].any()):
         return "sizes of its rows"
-    header[LIVE_OUTPUTS] = sizes.count_nonzero()
+    usual.field("live_outputs").copy_(sizes.count_nonzero())
+    usual.field("noise").copy_(noise := parts.field("noise"))
     checks: dict[str, Callable[[], object]] = {
         "gains": lambda: _are_sizes(parts.gains.abs()) and parts.gains.all(),
         "centre": lambda: parts.centre.isfinite().all() if form.centred else not parts.centre.any(),
-        "noise": lambda: _are_sizes(parts.noise) and (parts.noise.any() or not sizes.any()),
+        "noise": lambda: _are_sizes(noise) and (noise > 0 or not sizes.any()),
         "steps": lambda: _are_sizes(parts.steps),
         "codes": lambda: _codes_fit(parts),
-        "header": lambda: torch.equal(parts.header.cpu(), header),
+        "header": lambda: torch.equal(parts.header.cpu(), usual.header),
     }
     return next((part for part, holds in checks.items() if not holds()), None)
 
@@ -58,19 +62,12 @@ def _are_sizes(x: Tensor) -> bool:
 
 def _codes_fit(parts: Parts) -> bool:
     """Whether they keep their bounds, and with their steps give each row its size."""
-    bands = max(1, _BYTES_AT_ONCE // parts.codes[0].numel())
-    largest, squares = [], []
-    for codes in parts.codes.split(bands):
-        x = codes.float().sub_(OFFSET).square_()
-        largest.append(x.max())
-        squares.append(x.sum(2))
-    pairs = torch.cat(squares).unflatten(-1, (2, 2))
-    pairs = pairs[..., 0] + pairs[..., 1]
-    inverse = parts.inverse_sizes.view(len(pairs), 1, -1)
-    shares = (pairs.sum(-1) * (parts.steps * inverse).square()).sum(1, keepdim=True)
-    is_tiny = parts.steps < _SMALLEST_SIZE
+    bands = parts.codes.split(max(1, _BYTES_AT_ONCE // parts.codes[0].numel()))
+    runs = torch.cat([coding.run_sums(x.float().sub_(OFFSET).square_()) for x in bands])
+    shares = runs.sum(1).sum(-1).flatten() * (parts.steps * parts.inverse_sizes).square()
+    is_tiny = (parts.steps < _SMALLEST_STEP) & ((parts.steps > 0) | (parts.inverse_sizes == 0))
     return bool(
-        torch.stack(largest).max() <= OFFSET**2
-        and (is_tiny | (pairs.amax(-1) <= _MOST_SQUARED_NORM)).all()
-        and (is_tiny.all(1, keepdim=True) | ((shares - 1).abs() < 0.1)).all()
+        parts.codes.min() >= OFFSET - MOST_CODE
+        and runs.max() <= MOST_RUN_NORM**2
+        and (is_tiny | ((shares - 1).abs() < 0.1)).all()
     )

@@ -115,7 +115,7 @@ def test_the_verdict_leads_with_the_best_line(timed, converted, line):
     assert str(found).startswith(f"Yes, {line} makes the job {found.best.speedup:.2f}x as fast")
     assert 0.005 < found.best.drift < 0.03
     sizes = [float(x) for x in re.findall(r"([\d.]+) MB", str(found))]
-    assert [round(x / sizes[0], 1) for x in sizes] == [1, 1, 1.3, 0.3]
+    assert [x / sizes[0] for x in sizes] == pytest.approx([1, 1, 1.26, 0.26], abs=0.04)
     assert [vars(x) for x in model.modules()] == before[0]
     assert all(map(operator.is_, model.parameters(), before[1]))
     assert not model[0]._state_dict_hooks

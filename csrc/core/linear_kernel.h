@@ -1,0 +1,70 @@
+// What a linear layer needs from an instruction set, and the data that they hand each other.
+#pragma once
+
+#include "core/weights.h"
+
+namespace attn8 {
+
+// Blocks of tokens and of outputs start at multiples of these, which whole register tiles fill.
+constexpr int kTokenAlign = 96, kMaxPanel = 64;
+
+// Of one slice of one token, where products are summed in 16 bits. Each word has two halves.
+struct SliceRuns {
+  int32_t starts[kSliceWords / kRunWords];  // They cancel the offset of the weights' codes.
+  int32_t factors;                          // The slice's step, in those of its row.
+};
+
+// Tokens in 8 bits, a row for each plane. A second plane holds what rounding left of the first.
+// Rows come in groups, as many as a register tile has.
+struct PackedTokens {
+  int planes;
+  int32_t* words;   // [group][slice][row][kSliceWords]
+  SliceRuns* runs;  // [group][slice][row]
+  int32_t* starts;  // [row]: cancels the offset of the weights' codes, unless the runs do.
+  float* steps;     // [row]: NaN for a token that is not finite.
+};
+
+// What predicts the noise on a token's outputs. Both are after the gains.
+struct TokenGrain {
+  float squared_step, squared_norm;
+};
+
+// Some consecutive tokens and outputs.
+struct LinearBlock {
+  const CodedMatrix* weights;
+  PackedTokens tokens;
+  int first_token, last_token;
+  int64_t first, last;
+  Matrix bias;
+  const float* offsets;  // [token]: its product with the centre. Null for none.
+  Matrix out;            // From token 0 and output 0.
+  int32_t* work;         // kMaxPanel words for each row of whole groups.
+};
+
+// An output whose noise is at the limit has a signal of one, and none counts for more than this.
+// So a few loud outputs cannot hide the noise on the others.
+constexpr float kMostSignal = 9;
+
+constexpr int kFloatChunk = 128;  // The most outputs of multiply_floats.
+
+// Each `work` has room for a padded row of floats.
+struct LinearKernel {
+  int group;  // Rows of packed tokens.
+  void (*encode_row)(const Matrix& weights, const CodedMatrix&, int64_t row, float stretch,
+                     float* work);
+  void (*decode_row)(const CodedMatrix&, int64_t row, const Matrix& out, float* work);
+  // Of the first row of `in`.
+  TokenGrain (*pack)(const CodedMatrix&, const Matrix& in, const PackedTokens&, int token,
+                     float* work);
+  void (*multiply)(const LinearBlock&);
+  // Whether a token's outputs have a mean signal of one. An output of unit size has `gain` squared.
+  bool (*has_signal)(const CodedMatrix&, const Matrix& out, float gain);
+  // Of padded rows of floats with some rows of the float weights. Writes [token][kFloatChunk].
+  void (*multiply_floats)(const float* tokens, int count, const Matrix& weights, int inputs,
+                          int outputs, float* out);
+  float (*dot)(const float* a, const float* b, int padded_width);
+  // From floats that are padded to whole vectors, to a dense row of any float type.
+  void (*write_row)(const float* values, int width, const Matrix& row);
+};
+
+}  // namespace attn8

@@ -1,0 +1,52 @@
+// The bytes of a coded weight. The C++ core includes this file, and weight_format.py parses it.
+// docs/convert.md says what the parts mean.
+
+#ifdef ATTN8_CONSTANT
+ATTN8_CONSTANT(kFormatVersion, 2)
+ATTN8_CONSTANT(kHeaderBytes, 64)
+ATTN8_CONSTANT(kCodeBits, 8)
+ATTN8_CONSTANT(kCodeOffset, 128)
+ATTN8_CONSTANT(kMostCode, 127)
+
+// Inputs are padded to slices, and outputs to bands. A band's rows are interleaved word by word.
+ATTN8_CONSTANT(kSlice, 64)
+ATTN8_CONSTANT(kBand, 16)
+
+// Without VNNI, x86 sums half of the codes of a run of words in 16 bits. Their norm is bounded.
+ATTN8_CONSTANT(kRunWords, 8)
+ATTN8_CONSTANT(kMostRunNorm, 224)
+
+// The rotation mixes up to this many slices, by the prime factors of their count up to this one.
+ATTN8_CONSTANT(kMostMixedSlices, 1024)
+ATTN8_CONSTANT(kLargestMixedPrime, 127)
+#undef ATTN8_CONSTANT
+#endif
+
+// The header, after the eight characters "attn8.w8".
+#ifdef ATTN8_FIELD
+ATTN8_FIELD(version, int32_t)
+ATTN8_FIELD(outputs, int32_t)
+ATTN8_FIELD(inputs, int32_t)
+ATTN8_FIELD(transposed, int32_t)
+ATTN8_FIELD(centred, int32_t)
+ATTN8_FIELD(bits, int32_t)
+// The rows that are not zero, and the mean square of their steps over their sizes.
+ATTN8_FIELD(live_outputs, int32_t)
+ATTN8_FIELD(noise, float)
+#undef ATTN8_FIELD
+#endif
+
+// What follows the header: the name and type, the bits of an item, and whether there is one for
+// each padded input, and for each padded output.
+#ifdef ATTN8_PART
+// They multiply the tokens, and have divided the weights.
+ATTN8_PART(gains, float, 32, true, false)
+// It has been taken from every row.
+ATTN8_PART(centre, float, 32, true, false)
+ATTN8_PART(steps, float, 32, false, true)
+// Zero for a row of zeros.
+ATTN8_PART(inverse_sizes, float, 32, false, true)
+// [band][word][row]
+ATTN8_PART(codes, int32_t, kCodeBits, true, true)
+#undef ATTN8_PART
+#endif
