@@ -79,11 +79,12 @@ Array array_with_heads(const AnyTensor& x) {
 }
 
 std::vector<int64_t> run_stage(const Stage& stage, const std::vector<AnyTensor>& given,
-                               int64_t batch, int64_t tokens, int threads) {
+                               int64_t batch, int64_t tokens,
+                               const std::vector<Precision>& precisions, int threads) {
   std::vector<Array> tensors(given.size());
   std::ranges::transform(given, tensors.begin(), array_with_heads);
   const nb::gil_scoped_release unlocked;
-  return stage.run(tensors, batch, tokens, torch_threads(threads));
+  return stage.run(tensors, batch, tokens, precisions, torch_threads(threads));
 }
 
 }  // namespace
@@ -91,7 +92,7 @@ std::vector<int64_t> run_stage(const Stage& stage, const std::vector<AnyTensor>&
 void bind_stage(nb::module_& module) {
   nb::class_<Stage>(module, "Stage")
       .def("__init__", make_stage, "isa"_a, "steps"_a, "sizes"_a, "layers"_a, "weights"_a)
-      .def("run", run_stage, "tensors"_a, "batch"_a, "tokens"_a, "threads"_a);
+      .def("run", run_stage, "tensors"_a, "batch"_a, "tokens"_a, "precisions"_a, "threads"_a);
   module.attr("OPS") = kOpNames;
 }
 

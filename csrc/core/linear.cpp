@@ -31,7 +31,7 @@ constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 // The tokens of one call, with what the products and their check need of each.
 struct Packed {
   void resize(const Kernel&, const Linear&, int count);
-  void pack(const Kernel&, const LinearCall&, int token) const;
+  void pack(const Kernel&, const LinearCall&, int first, int last) const;
   bool is_resolved(const Kernel&, const LinearCall&, int token) const;
 
   PackedTokens tokens;
@@ -46,16 +46,17 @@ void Packed::resize(const Kernel& kernel, const Linear& layer, int count) {
   const int64_t items = int64_t{rows} * layer.codes.slices;
   words.resize(items * kSliceWords), runs.resize(items), starts.resize(rows), steps.resize(rows);
   offsets.resize(count), grains.resize(count);
-  tokens = {planes, words.data(), runs.data(), starts.data(), steps.data()};
+  tokens = {planes, words.data(), runs.data(), starts.data(), steps.data(), grains.data()};
 }
 
-void Packed::pack(const Kernel& kernel, const LinearCall& call, int token) const {
+void Packed::pack(const Kernel& kernel, const LinearCall& call, int first, int last) const {
   const CodedMatrix& codes = call.layer->codes;
-  float* const row = thread_row(codes);
-  grains.data()[token] = kernel.linear.pack(codes, call.in.from(token), tokens, token, row);
-  if (!codes.is_centred) return;
-  kernel.sample_row({.stored = call.in, .width = codes.inputs}, token, row);
-  offsets.data()[token] = kernel.linear.dot(row, codes.centre, round_up(codes.inputs, kRowAlign));
+  float* const row = thread_work(codes);
+  kernel.linear.pack(codes, call.in, tokens, first, last, row);
+  for (int token = first; codes.is_centred && token < last; ++token) {
+    kernel.sample_row({.stored = call.in, .width = codes.inputs}, token, row);
+    offsets.data()[token] = kernel.linear.dot(row, codes.centre, round_up(codes.inputs, kRowAlign));
+  }
 }
 
 bool Packed::is_resolved(const Kernel& kernel, const LinearCall& call, int token) const {
@@ -70,14 +71,13 @@ bool Packed::is_resolved(const Kernel& kernel, const LinearCall& call, int token
                                   layer.noise_limit / std::sqrt(noise));
 }
 
-// Calls the body with each call's index and each token, on as many threads as that is worth.
+// Calls the body with each call's index and a range of tokens, on as many threads as that is worth.
 template <class Body>
-void for_each_token(Threads threads, int calls, int tokens, int64_t floats, Body body) {
+void share_tokens(Threads threads, int calls, int tokens, int64_t floats, Body body) {
   const int parts = floats < kFewestFloatsToShare ? 1 : std::min(tokens, threads.members());
   run_jobs(threads, parts, [&](int64_t part, int) {
-    for (int token = tokens * part / parts; token < tokens * (part + 1) / parts; ++token) {
-      for (int index = 0; index < calls; ++index) body(index, token);
-    }
+    for (int index = 0; index < calls; ++index)
+      body(index, tokens * part / parts, tokens * (part + 1) / parts);
   });
 }
 
@@ -94,8 +94,9 @@ void multiply(const Kernel& kernel, std::span<const LinearCall> calls, int token
     inputs += codes.inputs, outputs += codes.outputs, weights += codes.inputs * codes.outputs;
   }
   if (tokens * weights < kFewestProductsToShare) threads.count = 1;
-  for_each_token(threads, calls.size(), tokens, tokens * inputs,
-                 [&](int index, int token) { packed[index].pack(kernel, calls[index], token); });
+  share_tokens(threads, calls.size(), tokens, tokens * inputs, [&](int index, int first, int last) {
+    packed[index].pack(kernel, calls[index], first, last);
+  });
 
   // The parts of a call are runs of its panels, and where those are too few, also of its tokens.
   const int64_t members = threads.members(), count = calls.size();
@@ -128,8 +129,9 @@ void multiply(const Kernel& kernel, std::span<const LinearCall> calls, int token
   });
 
   // The check reads a small share of the outputs.
-  for_each_token(threads, count, tokens, tokens * outputs / 8, [&](int index, int token) {
-    unresolved[index * tokens + token] = !packed[index].is_resolved(kernel, calls[index], token);
+  share_tokens(threads, count, tokens, tokens * outputs / 8, [&](int index, int first, int last) {
+    for (int token = first; token < last; ++token)
+      unresolved[index * tokens + token] = !packed[index].is_resolved(kernel, calls[index], token);
   });
 }
 
@@ -310,15 +312,18 @@ int64_t run_linear(const Kernel& kernel, const LinearCall& call, int64_t tokens,
   return widened;
 }
 
-void run_tiles(Threads threads, int64_t tokens, int64_t weights, const TileJob& job) {
+bool suits_own_tiles(Threads threads, int64_t tokens, int64_t weights) {
   // With fewer tokens each, or more weights, threads that read all the weights would wait for them.
   constexpr int64_t kFewestTokensPerThread = 24, kMostWeights = 1 << 24;
+  return tokens >= kFewestTokensPerThread * threads.members() && weights <= kMostWeights;
+}
+
+void run_tiles(Threads threads, int64_t tokens, int64_t weights, const TileJob& job) {
   // The first keeps a tile's floats in its thread's cache; the second bounds the scratch memory.
-  static const int64_t kOwnTile = getenv("OWN") ? atoi(getenv("OWN")) : 72,
-                       kSharedTile = getenv("SH") ? atoi(getenv("SH")) : 384;
+  constexpr int64_t kOwnTile = 96, kSharedTile = 384;
   constexpr int kRegisterTile = 6;
   const int64_t members = threads.members();
-  const bool is_own = tokens >= kFewestTokensPerThread * members && weights <= kMostWeights;
+  const bool is_own = suits_own_tiles(threads, tokens, weights);
   const int64_t tiles =
       is_own ? ceil_div(tokens, kOwnTile * members) * members : ceil_div(tokens, kSharedTile);
   const auto run_one = [&](int64_t index, int) {

@@ -35,6 +35,8 @@ int64_t run_linear(const Kernel&, const LinearCall&, int64_t tokens, Threads);
 // Of one tile. The calls must not depend on each other, since they share each turn of the threads.
 void run_linear_tile(const Kernel&, std::span<LinearCall>, int tokens, Threads);
 
+bool suits_own_tiles(Threads, int64_t tokens, int64_t weights);
+
 // Cuts the tokens that pass so many weights into tiles. Either each thread takes tiles of its own,
 // which never leave its cache, or the job is given all the threads for one tile after another.
 using TileJob = std::function<void(int64_t first, int count, Threads)>;

@@ -14,19 +14,20 @@ struct SliceRuns {
   int32_t factors;                          // The slice's step, in those of its row.
 };
 
+// What predicts the noise on a token's outputs. Both are after the gains.
+struct TokenGrain {
+  float squared_step, squared_norm;
+};
+
 // Tokens in 8 bits, a row for each plane. A second plane holds what rounding left of the first.
 // Rows come in groups, as many as a register tile has.
 struct PackedTokens {
   int planes;
-  int32_t* words;   // [group][slice][row][kSliceWords]
-  SliceRuns* runs;  // [group][slice][row]
-  int32_t* starts;  // [row]: cancels the offset of the weights' codes, unless the runs do.
-  float* steps;     // [row]: NaN for a token that is not finite.
-};
-
-// What predicts the noise on a token's outputs. Both are after the gains.
-struct TokenGrain {
-  float squared_step, squared_norm;
+  int32_t* words;      // [group][slice][row][kSliceWords]
+  SliceRuns* runs;     // [group][slice][row]
+  int32_t* starts;     // [row]: cancels the offset of the weights' codes, unless the runs do.
+  float* steps;        // [row]: NaN for a token that is not finite.
+  TokenGrain* grains;  // [token]
 };
 
 // Some consecutive tokens and outputs.
@@ -47,15 +48,14 @@ constexpr float kMostSignal = 9;
 
 constexpr int kFloatChunk = 128;  // The most outputs of multiply_floats.
 
-// Each `work` has room for a padded row of floats.
+// Each `work` is that of thread_work.
 struct LinearKernel {
   int group;  // Rows of packed tokens.
   void (*encode_row)(const Matrix& weights, const CodedMatrix&, int64_t row, float stretch,
                      float* work);
   void (*decode_row)(const CodedMatrix&, int64_t row, const Matrix& out, float* work);
-  // Of the first row of `in`.
-  TokenGrain (*pack)(const CodedMatrix&, const Matrix& in, const PackedTokens&, int token,
-                     float* work);
+  void (*pack)(const CodedMatrix&, const Matrix& in, const PackedTokens&, int first, int last,
+               float* work);
   void (*multiply)(const LinearBlock&);
   // Whether a token's outputs have a mean signal of one. An output of unit size has `gain` squared.
   bool (*has_signal)(const CodedMatrix&, const Matrix& out, float gain);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 
@@ -111,6 +112,21 @@ std::vector<Sequence> split_sequences(const Problem& problem,
                          key_offsets[s + 1] - key_offsets[s]});
   }
   return sequences;
+}
+
+Array without_repeated_rows(const Array& mask) {
+  const int64_t size = size_of(mask.dtype);
+  if (!mask.data || mask.shape[1] != 1 || mask.strides[2] == 0 || mask.strides[3] != size)
+    return mask;
+  for (int64_t item = 0; item < mask.shape[0]; ++item) {
+    const Matrix rows = mask.matrix(item, 0);
+    for (int64_t row = 1; row < mask.shape[2]; ++row) {
+      if (std::memcmp(rows.data, rows.at(row), mask.shape[3] * size)) return mask;
+    }
+  }
+  Array first = mask;
+  first.strides[2] = 0;
+  return first;
 }
 
 Rows rows_of(const Problem& problem, const Operand& operand, const Sequence& sequence,

@@ -109,6 +109,9 @@ struct Outputs {
 std::vector<Sequence> split_sequences(const Problem&, const std::vector<int64_t>& query_offsets,
                                       const std::vector<int64_t>& key_offsets);
 
+// A mask of padding often has a row for each query. Every head then need read only the first.
+Array without_repeated_rows(const Array& mask);
+
 // One head of one sequence of the problem's query, key or value.
 Rows rows_of(const Problem&, const Operand&, const Sequence&, int64_t head);
 

@@ -1,11 +1,13 @@
 #include "core/stage.h"
 
 #include <algorithm>
+#include <atomic>
 #include <stdexcept>
 
 #include "core/buffer.h"
 #include "core/direct.h"
 #include "core/float_mode.h"
+#include "core/schedule.h"
 
 namespace attn8 {
 namespace {
@@ -15,28 +17,42 @@ constexpr int64_t kFewestFloatsToShare = 1 << 13;
 // Lets a step read or write a whole vector past its end, and keeps rows out of one cache set.
 constexpr int kSpareFloats = 3 * kRowAlign;
 
+// Short sequences go together, up to about so many tokens.
+constexpr int64_t kTokensPerTask = 192, kSharedTokens = 768;
+
+bool is_attention(const Step& step) { return step.op == Op::kAttend; }
+
 void require(bool holds) {
   if (!holds) throw std::invalid_argument("a step of a fused block is out of bounds");
 }
 
 }  // namespace
 
-// Consecutive tokens of the flattened batch, with their rows.
-struct Stage::Tile {
+struct Stage::Call {
   std::span<const Array> arrays;
   const TokenTensor* tensors;
-  int64_t tokens_per_item, first, count;
-  float* rows;
+  int64_t batch, tokens;
+  std::span<const Precision> precisions;
+  std::span<std::atomic<int64_t>> widened;
+};
+
+// Consecutive tokens of the flattened batch, with their rows in each area but the thread's.
+struct Stage::Tile {
+  const Call& call;
+  int64_t first, count;
+  std::array<float*, kAreas> rows;
 };
 
 Stage::Stage(const Kernel& kernel, std::vector<Step> steps, std::array<int, kAreas> sizes,
              std::vector<Linear> layers, std::vector<Matrix> weights)
     : kernel_(kernel),
       steps_(std::move(steps)),
-      sizes_{round_up(sizes[0], kRowAlign) + kSpareFloats, sizes[1] + kSpareFloats},
       layers_(std::move(layers)),
       weights_(std::move(weights)) {
-  require(sizes[0] >= 0 && sizes[1] >= 0);
+  for (int area = 0; area < kAreas; ++area) {
+    require(sizes[area] >= 0);
+    sizes_[area] = sizes[area] ? round_up(sizes[area], kRowAlign) + kSpareFloats : 0;
+  }
   for (const Step& step : steps_) {
     const auto holds = [&](const Place& x, int64_t width) {
       require(x.area >= 0 && x.area < kAreas);
@@ -46,20 +62,21 @@ Stage::Stage(const Kernel& kernel, std::vector<Step> steps, std::array<int, kAre
     require(step.op >= Op::kLinear && step.op < Op::kCount && step.groups > 0 && step.width > 0);
     require(step.index >= 0);
     if (step.op == Op::kLinear) {
-      require(step.index < std::ssize(layers_) && step.out.area + step.a.area == kOfToken);
+      require(step.index < std::ssize(layers_));
+      require(step.out.area != kOfThread && step.a.area != kOfThread);
       holds(step.a, layers_[step.index].codes.inputs);
       holds(step.out, layers_[step.index].codes.outputs);
       continue;
     }
     if (step.op == Op::kAttend) {
       const int key_heads = step.attention.key_heads;
-      require(key_heads > 0 && step.out.area + step.a.area == kOfToken);
+      require(key_heads > 0 && step.out.area == kOfSequence && step.a.area == kOfSequence);
       holds(step.out, step.width), holds(step.a, step.width);
       for (const Place& x : {step.b, step.c}) {
-        require(
-            step.attention.has_tensors ||
-            (x.area == kOfToken && x.offset >= 0 && x.group_stride >= 0 &&
-             x.offset + int64_t{key_heads - 1} * x.group_stride + step.width <= sizes[kOfToken]));
+        require(step.attention.has_tensors ||
+                (x.area == kOfSequence && x.offset >= 0 && x.group_stride >= 0 &&
+                 x.offset + int64_t{key_heads - 1} * x.group_stride + step.width <=
+                     sizes[kOfSequence]));
       }
       continue;
     }
@@ -75,36 +92,46 @@ Stage::Stage(const Kernel& kernel, std::vector<Step> steps, std::array<int, kAre
   }
 }
 
-void Stage::run_rows(const Tile& tile, int first_step, int last_step, int64_t first,
-                     int64_t last) const {
+Matrix Stage::rows_at(const Tile& tile, const Place& place) const {
+  return {reinterpret_cast<char*>(tile.rows[place.area] + place.offset), Dtype::kFloat32,
+          4 * int64_t{sizes_[place.area]}, 4};
+}
+
+void Stage::run_rows(const Tile& tile, Steps steps, int64_t first, int64_t last) const {
   const FloatMode mode(Subnormals::kFlush);
   thread_local Buffer<float> own;
-  own.resize(sizes_[kOfThread]);
-  StepContext context{{tile.rows, own.data()}, 0, 0, tile.tensors, weights_.data()};
-  for (; first_step < last_step && steps_[first_step].is_constant; ++first_step) {
-    kernel_.run_steps(&steps_[first_step], 1, context);
+  own.resize(sizes_[kOfThread] + kSpareFloats);
+  StepContext context{
+      {own.data(), own.data(), own.data()}, 0, 0, tile.call.tensors, weights_.data()};
+  for (; !steps.empty() && steps[0].is_constant; steps = steps.subspan(1)) {
+    kernel_.run_steps(steps.data(), 1, context);
   }
   for (int64_t row = first; row < last; ++row) {
-    context.areas[kOfToken] = tile.rows + row * sizes_[kOfToken];
-    context.batch = (tile.first + row) / tile.tokens_per_item;
-    context.token = (tile.first + row) % tile.tokens_per_item;
-    kernel_.run_steps(steps_.data() + first_step, last_step - first_step, context);
+    for (const Area area : {kOfTile, kOfSequence})
+      context.areas[area] = tile.rows[area] + row * sizes_[area];
+    context.batch = (tile.first + row) / tile.call.tokens;
+    context.token = (tile.first + row) % tile.call.tokens;
+    kernel_.run_steps(steps.data(), steps.size(), context);
   }
 }
 
-void Stage::attend(const Tile& tile, const Step& step, Threads threads) const {
-  const int64_t tokens = tile.tokens_per_item, batch = tile.count / tokens;
-  const int64_t row = 4 * int64_t{sizes_[kOfToken]};
+void Stage::attend(const Tile& tile, const Step& step, const Precision* precision,
+                   Threads threads) const {
+  const int64_t tokens = tile.call.tokens, batch = tile.count / tokens;
   const auto heads_at = [&](const Place& place, int heads) {
-    return Array{reinterpret_cast<char*>(tile.rows + place.offset),
+    const Matrix rows = rows_at(tile, place);
+    return Array{rows.data,
                  Dtype::kFloat32,
                  {batch, heads, tokens, step.width},
-                 {tokens * row, 4 * int64_t{place.group_stride}, row, 4},
+                 {tokens * rows.row_stride, 4 * int64_t{place.group_stride}, rows.row_stride, 4},
                  true};
   };
   const auto given = [&](int index) {
-    require(index >= 0 && index < std::ssize(tile.arrays));
-    return tile.arrays[index];
+    require(index >= 0 && index < std::ssize(tile.call.arrays));
+    Array x = tile.call.arrays[index];
+    require(x.shape[0] == 1 || x.shape[0] == tile.call.batch);
+    x.data += tile.first / tokens * x.strides[0], x.shape[0] = std::min(x.shape[0], batch);
+    return x;
   };
   const auto& own = step.attention;
   Problem problem;
@@ -114,47 +141,71 @@ void Stage::attend(const Tile& tile, const Step& step, Threads threads) const {
   problem.value.values = own.has_tensors ? given(step.index + 1) : heads_at(step.c, own.key_heads);
   problem.scale = step.number;
   problem.mask = own.has_mask ? given(own.mask) : Array{};
+  if (precision) problem.mask = without_repeated_rows(problem.mask);
   problem.right = own.is_causal ? 0 : kUnbounded;
   problem.sequences = split_sequences(problem, {}, {});
   check(problem);
   require(problem.value_width() == step.width);
-  run_direct(problem, {heads_at(step.out, step.groups), {}}, threads);
+  const Outputs outputs{heads_at(step.out, step.groups), {}};
+  if (precision) {
+    problem.precision = *precision;
+    attn8::run(problem, outputs, threads);
+  } else {
+    run_direct(problem, outputs, threads);
+  }
 }
 
-void Stage::run_tile(const Tile& tile, std::span<std::atomic<int64_t>> widened,
-                     Threads threads) const {
-  const auto rows_at = [&](const Place& place) {
-    return Matrix{reinterpret_cast<char*>(tile.rows + place.offset), Dtype::kFloat32,
-                  4 * int64_t{sizes_[kOfToken]}, 4};
-  };
+void Stage::run_tile(const Tile& tile, Steps steps, Threads threads) const {
   std::vector<LinearCall> calls;
-  for (int first = 0, last = first; first < std::ssize(steps_); first = last) {
-    if (steps_[first].op == Op::kAttend) {
-      attend(tile, steps_[last++], threads);
-      continue;
-    }
-    if (steps_[first].op != Op::kLinear) {
+  for (auto first = steps.begin(), last = first; first < steps.end(); first = last) {
+    if (first->op != Op::kLinear) {
       int64_t floats = 0;
-      for (; last < std::ssize(steps_) && steps_[last].op > Op::kAttend; ++last) {
-        floats += tile.count * steps_[last].groups * steps_[last].width;
+      for (; last < steps.end() && last->op != Op::kLinear; ++last) {
+        floats += tile.count * last->groups * last->width;
       }
       const int64_t parts =
           floats < kFewestFloatsToShare ? 1 : std::min<int64_t>(tile.count, threads.members());
       run_jobs(threads, parts, [&](int64_t part, int) {
-        run_rows(tile, first, last, tile.count * part / parts, tile.count * (part + 1) / parts);
+        run_rows(tile, {first, last}, tile.count * part / parts, tile.count * (part + 1) / parts);
       });
       continue;
     }
     // Layers that read one input cannot depend on each other.
     calls.clear();
-    for (; last < std::ssize(steps_) && steps_[last].op == Op::kLinear &&
-           steps_[last].a.offset == steps_[first].a.offset;
+    for (; last < steps.end() && last->op == Op::kLinear && last->a.area == first->a.area &&
+           last->a.offset == first->a.offset;
          ++last) {
-      const Step& step = steps_[last];
-      calls.push_back({&layers_[step.index], rows_at(step.a), rows_at(step.out)});
+      calls.push_back({&layers_[last->index], rows_at(tile, last->a), rows_at(tile, last->out)});
     }
     run_linear_tile(kernel_, calls, tile.count, threads);
-    for (int i = first; i < last; ++i) widened[steps_[i].index] += calls[i - first].widened;
+    for (size_t i = 0; i < calls.size(); ++i) tile.call.widened[first[i].index] += calls[i].widened;
+  }
+}
+
+int64_t Stage::weights_of(Steps steps) const {
+  int64_t weights = 0;
+  for (const Step& step : steps)
+    weights += step.op == Op::kLinear ? layers_[step.index].weights() : 0;
+  return weights;
+}
+
+void Stage::run_sequences(const Call& call, int64_t first_item, int64_t items,
+                          Threads threads) const {
+  thread_local Buffer<float> own_rows;
+  own_rows.resize(items * call.tokens * sizes_[kOfSequence]);
+  const Tile all{
+      call, first_item * call.tokens, items * call.tokens, {nullptr, nullptr, own_rows.data()}};
+  const Precision* precision = call.precisions.data();
+  for (auto first = steps_.begin();; ++first) {
+    const Steps steps(first, std::find_if(first, steps_.end(), is_attention));
+    run_tiles(threads, all.count, weights_of(steps), [&](int64_t start, int count, Threads own) {
+      thread_local Buffer<float> rows;
+      rows.resize(int64_t{count} * sizes_[kOfTile]);
+      float* const of_sequence = all.rows[kOfSequence] + start * sizes_[kOfSequence];
+      run_tile({call, all.first + start, count, {rows.data(), nullptr, of_sequence}}, steps, own);
+    });
+    if ((first += steps.size()) == steps_.end()) return;
+    attend(all, *first, call.precisions.empty() ? nullptr : precision++, threads);
   }
 }
 
@@ -179,21 +230,26 @@ std::vector<TokenTensor> Stage::token_tensors(std::span<const Array> arrays, int
 }
 
 std::vector<int64_t> Stage::run(std::span<const Array> arrays, int64_t batch, int64_t tokens,
-                                Threads threads) const {
+                                std::span<const Precision> precisions, Threads threads) const {
+  const int64_t attentions = std::ranges::count_if(steps_, is_attention);
+  require(precisions.empty() || std::ssize(precisions) == attentions);
   const std::vector<TokenTensor> tensors = token_tensors(arrays, batch, tokens);
   std::vector<std::atomic<int64_t>> widened(layers_.size());
-  const auto run_one = [&](int64_t first, int count, Threads own) {
-    thread_local Buffer<float> rows;
-    rows.resize(int64_t{count} * sizes_[kOfToken]);
-    run_tile({arrays, tensors.data(), tokens, first, count, rows.data()}, widened, own);
+  const Call call{arrays, tensors.data(), batch, tokens, precisions, widened};
+  const int64_t members = threads.members();
+  // A thread that takes whole sequences keeps their keys in its cache, and waits for no other.
+  const bool is_own = attentions > 0 && (batch >= 4 * members || batch % members == 0) &&
+                      suits_own_tiles(threads, batch * tokens, weights_of(steps_));
+  const int64_t wanted = !attentions ? 1
+                         : is_own    ? ceil_div(batch * tokens, kTokensPerTask * members) * members
+                                     : ceil_div(batch * tokens, kSharedTokens * members);
+  const int64_t parts = std::min(batch, wanted);
+  const auto run_part = [&](int64_t part, Threads own) {
+    const int64_t first = batch * part / parts;
+    run_sequences(call, first, batch * (part + 1) / parts - first, own);
   };
-  if (std::ranges::count(steps_, Op::kAttend, &Step::op) > 0) {
-    run_one(0, batch * tokens, threads);
-  } else {
-    int64_t weights = 0;
-    for (const Linear& layer : layers_) weights += layer.weights();
-    run_tiles(threads, batch * tokens, weights, run_one);
-  }
+  if (is_own) run_tasks(threads, parts, run_part);
+  for (int64_t part = 0; !is_own && part < parts; ++part) run_part(part, threads);
   return {widened.begin(), widened.end()};
 }
 

@@ -1,8 +1,7 @@
-// The part of a fused block between two long attention calls, or the whole of one whose are short.
+// A fused block, or the part of one between two attention calls that Python makes.
 #pragma once
 
 #include <array>
-#include <atomic>
 #include <vector>
 
 #include "core/linear.h"
@@ -18,18 +17,24 @@ class Stage {
   Stage(const Kernel&, std::vector<Step>, std::array<int, kAreas> sizes, std::vector<Linear> layers,
         std::vector<Matrix> weights);
 
-  // Rows of tokens come as [batch, 1, tokens, width]. Returns the number of tokens that each layer
-  // has widened.
-  std::vector<int64_t> run(std::span<const Array>, int64_t batch, int64_t tokens, Threads) const;
+  // Rows of tokens come as [batch, 1, tokens, width]. Each step of attention has a precision, or
+  // else all are exact. Returns the number of tokens that each layer has widened.
+  std::vector<int64_t> run(std::span<const Array>, int64_t batch, int64_t tokens,
+                           std::span<const Precision>, Threads) const;
 
  private:
+  struct Call;
   struct Tile;
+  using Steps = std::span<const Step>;
 
   std::vector<TokenTensor> token_tensors(std::span<const Array>, int64_t batch,
                                          int64_t tokens) const;
-  void attend(const Tile&, const Step&, Threads) const;
-  void run_tile(const Tile&, std::span<std::atomic<int64_t>> widened, Threads) const;
-  void run_rows(const Tile&, int first_step, int last_step, int64_t first, int64_t last) const;
+  int64_t weights_of(Steps) const;
+  Matrix rows_at(const Tile&, const Place&) const;
+  void run_sequences(const Call&, int64_t first_item, int64_t items, Threads) const;
+  void attend(const Tile&, const Step&, const Precision*, Threads) const;
+  void run_tile(const Tile&, Steps, Threads) const;
+  void run_rows(const Tile&, Steps, int64_t first, int64_t last) const;
 
   const Kernel& kernel_;
   std::vector<Step> steps_;

@@ -12,8 +12,9 @@ enum class Op {
   kCount,
 };
 
-// A token has a row of its own. What no linear layer touches lies in one row for each thread.
-enum Area { kOfToken, kOfThread, kAreas };
+// Each token of a tile has a row. What no linear layer touches lies in one row for each thread, and
+// what attention touches or outlasts in a row for each token of the whole sequence.
+enum Area { kOfTile, kOfThread, kOfSequence, kAreas };
 
 // Some groups of floats, such as a token's heads. A stride of zero repeats.
 struct Place {

@@ -67,7 +67,7 @@ CodedMatrix::CodedMatrix(char* data, int64_t bytes)
 void encode_matrix(const Kernel& kernel, const Matrix& weights, const CodedMatrix& coded,
                    float stretch, Threads threads) {
   run_jobs(threads, ceil_div(coded.outputs, kBand), [&](int64_t band, int) {
-    float* const work = thread_row(coded);
+    float* const work = thread_work(coded);
     for (int64_t row = band * kBand; row < (band + 1) * kBand; ++row) {
       kernel.linear.encode_row(weights, coded, row, stretch, work);
     }
@@ -84,7 +84,7 @@ void encode_matrix(const Kernel& kernel, const Matrix& weights, const CodedMatri
 void decode_matrix(const Kernel& kernel, const CodedMatrix& coded, const int64_t* indices,
                    int64_t count, const Matrix& out, Threads threads) {
   run_jobs(threads, ceil_div(count, kRowsPerJob), [&](int64_t job, int) {
-    float* const work = thread_row(coded);
+    float* const work = thread_work(coded);
     for (int64_t i = job * kRowsPerJob; i < std::min(count, (job + 1) * kRowsPerJob); ++i) {
       const int64_t row = indices ? indices[i] : i;
       if (row < 0 || row >= coded.outputs) throw std::out_of_range("index out of range");
@@ -93,9 +93,9 @@ void decode_matrix(const Kernel& kernel, const CodedMatrix& coded, const int64_t
   });
 }
 
-float* thread_row(const CodedMatrix& coded) {
+float* thread_work(const CodedMatrix& coded) {
   thread_local Buffer<float> row;
-  row.resize(coded.padded_inputs());
+  row.resize(std::max(coded.row_room(), kFewestWorkFloats));
   return row.data();
 }
 

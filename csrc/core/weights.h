@@ -22,6 +22,8 @@ struct CodedMatrix {
   CodedMatrix(char* data, int64_t bytes);
 
   int padded_inputs() const { return slices * kSlice; }
+  // Of a padded row, followed by a float for each slice.
+  int row_room() const { return padded_inputs() + round_up(slices, kRowAlign); }
   // Its first word. The next is kBand words on.
   int32_t* row(int64_t index) const {
     return codes + index / kBand * kBand * slices * kSliceWords + index % kBand;
@@ -44,8 +46,9 @@ void encode_matrix(const Kernel&, const Matrix& weights, const CodedMatrix&, flo
 void decode_matrix(const Kernel&, const CodedMatrix&, const int64_t* indices, int64_t count,
                    const Matrix& out, Threads);
 
-// This thread's room for one padded row of floats.
-float* thread_row(const CodedMatrix&);
+// This thread's room for one row, and for at least so many floats.
+constexpr int kFewestWorkFloats = 4096;
+float* thread_work(const CodedMatrix&);
 
 // Changes with any one word of the memory.
 uint64_t checksum(const char* data, int64_t bytes, Threads);

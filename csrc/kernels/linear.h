@@ -242,8 +242,9 @@ void multiply_linear(const LinearBlock& block) {
 template <class C>
 constexpr LinearKernel linear_kernel() {
   static_assert(kTokenAlign % C::kLinearGroup == 0 && C::kLinearGroup % 2 == 0);
-  return {C::kLinearGroup, encode_weight_row, decode_weight_row, pack_token<C>, multiply_linear<C>,
-          has_signal,      multiply_floats,   dot_floats,        write_row};
+  return {C::kLinearGroup,       encode_weight_row,  decode_weight_row,
+          pack_linear_tokens<C>, multiply_linear<C>, has_signal,
+          multiply_floats,       dot_floats,         write_row};
 }
 
 }  // namespace

@@ -9,14 +9,15 @@ namespace {
 
 constexpr int kSliceVectors = kSlice / kLanes;
 
+// All the vectors take each stage together, since one alone is a chain of dependent steps.
 template <int kDistance = 1>
-[[gnu::always_inline]] inline Floats lane_butterflies(Floats x) {
-  if constexpr (kDistance == kLanes) {
-    return x;
-  } else {
+[[gnu::always_inline]] inline void lane_butterflies(Floats (&x)[kSliceVectors]) {
+  if constexpr (kDistance < kLanes) {
     Floats signs;
     for (int i = 0; i < kLanes; ++i) signs[i] = i & kDistance ? -1 : 1;
-    return lane_butterflies<2 * kDistance>(x * signs + shuffle<Neighbour<kDistance>>(x, x));
+#pragma GCC unroll 16
+    for (Floats& own : x) own = own * signs + shuffle<Neighbour<kDistance>>(own, own);
+    lane_butterflies<2 * kDistance>(x);
   }
 }
 
@@ -99,7 +100,8 @@ template <class Get>
   for (int64_t first = 0; first < width; first += kSlice) {
     Floats x[kSliceVectors];
 #pragma GCC unroll 16
-    for (int v = 0; v < kSliceVectors; ++v) x[v] = lane_butterflies(get(first + v * kLanes));
+    for (int v = 0; v < kSliceVectors; ++v) x[v] = get(first + v * kLanes);
+    lane_butterflies(x);
     butterflies<kSliceVectors>(x);
 #pragma GCC unroll 16
     for (int v = 0; v < kSliceVectors; ++v) store(row + first + v * kLanes, x[v]);

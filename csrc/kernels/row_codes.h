@@ -160,31 +160,69 @@ inline void decode_weight_row(const CodedMatrix& coded, int64_t row, const Matri
   write_row(work, coded.inputs, out);
 }
 
-// Rounds the rotated token to one row of codes, and returns the mean of its squared steps.
+// A rotated token that is ready to be rounded.
+struct SizedToken {
+  float *row, *gains;  // The second has one for each slice, where the instructions have runs.
+  float step, gain;
+  TokenGrain grain;
+};
+
+// Where products are summed in runs, each slice's step is a whole multiple of its row's.
+template <class C>
+[[gnu::always_inline]] inline void choose_step(SizedToken& token, int slices) {
+  constexpr float kFiner = kHasRuns<C> ? 32 : 1;  // Than the row's largest value needs.
+  // With the bound on the weights' runs, this keeps a row's sum of products within 32 bits.
+  constexpr float kMostNormTimesRootOfWidth = 0x1p25f;
+  const int width = slices * kSlice;
+  const RowSizes sizes = sizes_of(token.row, width);
+  float step = sizes.step / kFiner;
+  if (kFiner * kMostCode * width > kMostNormTimesRootOfWidth) {
+    const float bound = __builtin_sqrtf(sizes.squared_norm) * __builtin_sqrtf(width);
+    step = std::max(step, bound / kMostNormTimesRootOfWidth);
+  }
+  token.step = step, token.gain = 1 / step, token.grain = {step * step, sizes.squared_norm};
+  for (int slice = 0; kHasRuns<C> && slice < slices; ++slice) {
+    const float* const own = token.row + slice * kSlice;
+    token.gains[slice] = largest_magnitude(least_squared_steps<32767 / kMostRunNorm, true>(own));
+  }
+}
+
+// Turns each slice's least squared step into its gain.
+inline void choose_factors(SizedToken& token, int slices, SliceRuns* runs, int stride) {
+  Floats squares{};
+  for (int first = 0; first < slices; first += kLanes) {
+    const Ints is_coded = lanes_of(first_bits(slices - first)) & (splat(token.step) > 0);
+    const Floats least = is_coded ? load(token.gains + first) : Floats{};
+    const Floats factors = is_coded ? floor(sqrt(least) * token.gain) + 1.0f : Floats{};
+    store(token.gains + first, token.gain / factors);
+    squares += factors * factors;
+    const Words whole = Words(round_to_ints(factors)), both = whole | whole << 16;
+    for (int i = 0; i < std::min(kLanes, slices - first); ++i)
+      runs[int64_t{first + i} * stride].factors = both[i];
+  }
+  token.grain.squared_step *= sum_of_lanes(squares) / slices;
+}
+
+// Rounds the token to one row of codes.
 template <class C, bool kKeepsRest>
-[[gnu::always_inline]] inline float pack_row(float* x, int slices, float step,
-                                             const PackedTokens& out, int row) {
+[[gnu::always_inline]] inline void pack_row(SizedToken& token, int slices, const PackedTokens& out,
+                                            int row) {
   using Bytes [[gnu::vector_size(sizeof(Ints))]] = uint8_t;
   using Sums = typename C::Sums;
   constexpr int kGroup = C::kLinearGroup;
-  const Ints offsets = Ints(Bytes{} + kOffsetAsRead<C>), is_coded = splat(step) > 0;
-  const Floats row_gain = splat(1 / step);
+  const Ints offsets = Ints(Bytes{} + kOffsetAsRead<C>), is_coded = splat(token.step) > 0;
   const int64_t first = int64_t{row / kGroup} * slices * kGroup + row % kGroup;
   int32_t* words = out.words + first * kSliceWords;
   SliceRuns* runs = out.runs + first;
+  if constexpr (kHasRuns<C>) choose_factors(token, slices, runs, kGroup);
+  const float *const gains = token.gains, row_gain = token.gain;
+  float* x = token.row;
   Words total{};
-  float squared_factors = 0;
-  for (float* slice = x; slice < x + slices * kSlice; slice += kSlice) {
-    Floats factor = splat(1.0f), gain = row_gain;
-    if constexpr (kHasRuns<C>) {
-      const float least = largest_magnitude(least_squared_steps<32767 / kMostRunNorm, true>(slice));
-      factor += floor(splat(__builtin_sqrtf(least)) * row_gain), gain /= factor;
-      const Words whole = Words(is_coded & round_to_ints(factor));
-      runs->factors = (whole | whole << 16)[0], squared_factors += factor[0] * factor[0];
-    }
+  for (int slice = 0; slice < slices; ++slice, x += kSlice) {
+    const Floats gain = splat(kHasRuns<C> ? gains[slice] : row_gain);
 #pragma GCC unroll 4
     for (int w = 0; w < kSliceWords; w += kLanes) {
-      const Ints codes = is_coded & code_words(slice + w, gain);
+      const Ints codes = is_coded & code_words(x + w, gain);
       store(words + w, codes);
       const Sums excess = C::dot(Sums{}, offsets, codes);
       if constexpr (kHasRuns<C>) {
@@ -194,50 +232,49 @@ template <class C, bool kKeepsRest>
         total -= Words(excess);
       }
     }
-    for (int c = 0; kKeepsRest && step > 0 && c < kSlice; c += kLanes) {
-      const Floats own = load(slice + c);
-      store(slice + c, own - to_floats(round_to_ints(own * gain)) * (factor * step));
+    for (int c = 0; kKeepsRest && token.step > 0 && c < kSlice; c += kLanes) {
+      const Floats own = load(x + c);
+      store(x + c, own - to_floats(round_to_ints(own * gain)) * (1 / gain[0]));
     }
     words += kGroup * kSliceWords, runs += kGroup;
   }
-  out.starts[row] = sum_of_lanes(total);
-  return step * step * (kHasRuns<C> && step > 0 ? squared_factors / slices : 1);
+  out.starts[row] = kHasRuns<C> ? 0 : sum_of_lanes(total);
 }
 
+// A few tokens take each pass together, which hides the wait for their steps.
 template <class C>
-TokenGrain pack_token(const CodedMatrix& weights, const Matrix& in, const PackedTokens& out,
-                      int token, float* work) {
-  // Slices take whole multiples of a step that is this much finer than their largest needs.
-  constexpr float kFiner = kHasRuns<C> ? 32 : 1;
-  // With the bound on the weights' runs, this keeps a row's sum of products within 32 bits.
-  constexpr float kMostNormTimesRootOfWidth = 0x1p25f;
-  const int width = weights.padded_inputs();
-  const char* const from = padded_row(in, weights, work);
-  const float* const gains = weights.gains;
-  const int64_t next = from == in.data ? in.row_stride : 0;
-  rotate(weights.rotation, width, work, [=](int64_t c) {
-    if (c % kRowAlign == 0) prefetch_address(from + 4 * c, next);
-    return load_as<Floats>(from + 4 * c) * load(gains + c);
-  });
+void pack_linear_tokens(const CodedMatrix& weights, const Matrix& in, const PackedTokens& out,
+                        int first, int last, float* work) {
+  constexpr int kMostAtOnce = 8;
+  const int width = weights.padded_inputs(), slices = weights.slices, room = weights.row_room();
+  const int at_once = std::clamp(kFewestWorkFloats / room, 1, kMostAtOnce);
   const float scale = weights.rotation.scale;
-  TokenGrain grain;
-  for (int plane = 0; plane < out.planes; ++plane) {
-    const RowSizes sizes = sizes_of(work, width);
-    float step = sizes.step / kFiner;
-    if (kFiner * kMostCode * width > kMostNormTimesRootOfWidth) {
-      const float norm = __builtin_sqrtf(sizes.squared_norm);
-      step = std::max(step, norm * __builtin_sqrtf(width) / kMostNormTimesRootOfWidth);
+  const float* const gains = weights.gains;
+  for (; first < last; first += at_once) {
+    const int count = std::min(at_once, last - first);
+    SizedToken tokens[kMostAtOnce];
+    for (int i = 0; i < count; ++i) {
+      tokens[i].row = work + i * room, tokens[i].gains = tokens[i].row + width;
+      const char* const from = padded_row(in.from(first + i), weights, tokens[i].row);
+      const int64_t ahead = from == in.at(first + i) ? in.row_stride : 0;
+      rotate(weights.rotation, width, tokens[i].row, [=](int64_t c) {
+        if (c % kRowAlign == 0) prefetch_address(from + 4 * c, ahead);
+        return load_as<Floats>(from + 4 * c) * load(gains + c);
+      });
     }
-    const int row = token * out.planes + plane;
-    out.steps[row] = step * scale;
-    if (plane == 0) grain.squared_norm = sizes.squared_norm * scale * scale;
-    if (plane + 1 < out.planes) {
-      pack_row<C, true>(work, weights.slices, step, out, row);
-    } else {
-      grain.squared_step = pack_row<C, false>(work, weights.slices, step, out, row) * scale * scale;
+    for (int plane = 0; plane < out.planes; ++plane) {
+      for (int i = 0; i < count; ++i) choose_step<C>(tokens[i], slices);
+      for (int i = 0; i < count; ++i) {
+        const int row = (first + i) * out.planes + plane;
+        if (plane + 1 < out.planes) pack_row<C, true>(tokens[i], slices, out, row);
+        if (plane + 1 == out.planes) pack_row<C, false>(tokens[i], slices, out, row);
+        TokenGrain& grain = out.grains[first + i];
+        out.steps[row] = tokens[i].step * scale;
+        grain.squared_step = tokens[i].grain.squared_step * scale * scale;
+        if (plane == 0) grain.squared_norm = tokens[i].grain.squared_norm * scale * scale;
+      }
     }
   }
-  return grain;
 }
 
 }  // namespace

@@ -27,11 +27,14 @@ template <class Each>
 
 template <class Each>
 [[gnu::always_inline]] inline float mean_of(int width, Each each) {
-  Floats sums[2] = {};
+  Floats sums[4] = {};
   int c = 0;
-  for (; c + 2 * kLanes <= width; c += 2 * kLanes) sums[0] += each(c), sums[1] += each(c + kLanes);
+  for (; c + 4 * kLanes <= width; c += 4 * kLanes) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) sums[i] += each(c + i * kLanes);
+  }
   for (; c < width; c += kLanes) sums[0] += lanes_of(first_bits(width - c)) ? each(c) : Floats{};
-  return sum_of_lanes(sums[0] + sums[1]) / width;
+  return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])) / width;
 }
 
 // In two passes, since the chain of both polynomials is longer than a core can look ahead.

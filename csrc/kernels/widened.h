@@ -3,26 +3,40 @@
 
 #include "core/linear_kernel.h"
 #include "kernels/read.h"
+#include "kernels/write.h"
 
 namespace attn8 {
 namespace {
 
 // A usual token has its signal after a fifth of its outputs, and the rest is never read.
-inline bool has_signal(const CodedMatrix& weights, const Matrix& out, float gain) {
-  constexpr int kChunk = 96;
+template <Dtype kDtype>
+bool has_signal_in(const CodedMatrix& weights, const char* out, float gain) {
+  constexpr int kChunk = 6 * kRowAlign, kSize = size_of(kDtype);
+  const auto signal = [&](Floats x, int64_t c) {
+    const Floats root = x * (load(weights.inverse_sizes + c) * gain);
+    return min(root * root, splat(kMostSignal));
+  };
   double lacking = weights.header->live_outputs;
   for (int64_t first = 0; first < weights.outputs && lacking > 0; first += kChunk) {
-    const int count = std::min<int64_t>(kChunk, weights.outputs - first);
-    alignas(64) float values[kChunk];
-    decode_row(out.from(0, first), 0, count, values);
-    Floats signals{};
-    for (int c = 0; c < count; c += kLanes) {
-      const Floats root = load(values + c) * load(weights.inverse_sizes + first + c) * gain;
-      signals += min(root * root, splat(kMostSignal));
+    Floats sum{};
+    if (first + kChunk <= weights.outputs) {
+#pragma GCC unroll 6
+      for (int c = 0; c < kChunk; c += kLanes)
+        sum += signal(decode<kDtype>(out + (first + c) * kSize), first + c);
+    } else {
+      alignas(64) float rest[kChunk];
+      decode_row<kDtype>(out + first * kSize, kSize, weights.outputs - first, rest);
+      for (int c = 0; first + c < weights.outputs; c += kLanes)
+        sum += signal(load(rest + c), first + c);
     }
-    lacking -= sum_of_lanes(signals);
+    lacking -= sum_of_lanes(sum);
   }
   return lacking <= 0;
+}
+
+inline bool has_signal(const CodedMatrix& weights, const Matrix& out, float gain) {
+  return with_float_type(
+      out.dtype, [&]<Dtype kDtype>() { return has_signal_in<kDtype>(weights, out.data, gain); });
 }
 
 inline float dot_floats(const float* a, const float* b, int padded_width) {

@@ -26,7 +26,7 @@ inline void encode(char* to, Floats x) {
 
 // Calls the body with the dtype as its template argument.
 template <class Body>
-[[gnu::always_inline]] inline void with_float_type(Dtype dtype, Body body) {
+[[gnu::always_inline]] inline auto with_float_type(Dtype dtype, Body body) {
   switch (dtype) {
     case Dtype::kBfloat16: return body.template operator()<Dtype::kBfloat16>();
     case Dtype::kFloat16: return body.template operator()<Dtype::kFloat16>();

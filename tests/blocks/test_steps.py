@@ -25,6 +25,7 @@ UNARY = {
 }
 BINARY = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div}
 OTHERS = ["mean", "normalize", "fill", "load", "load_weight", "store", "append", "linear", "attend"]
+OF_SEQUENCE = 2
 NO_ATTENTION = (0, 0, False, False, False)
 
 
@@ -36,14 +37,14 @@ def run(request):
         if foreign.FOREIGN_ISAS:
             return foreign.run_stage(request.param, steps, floats, tensors, layers, weights)
         own = [(to_dlpack(codes), None, to_dlpack(bias), torch.inf) for codes, bias in layers]
-        stage = _native.Stage(request.param, steps, (floats, 0), own, [*map(to_dlpack, weights)])
-        stage.run([*map(to_dlpack, tensors)], *tensors[0].shape[:2], machine.threads())
+        stage = _native.Stage(request.param, steps, (0, 0, floats), own, [*map(to_dlpack, weights)])
+        stage.run([*map(to_dlpack, tensors)], *tensors[0].shape[:2], [], machine.threads())
 
     return run
 
 
 def at(offset, group_stride=0, stride=1):
-    return 0, offset, group_stride, stride
+    return OF_SEQUENCE, offset, group_stride, stride
 
 
 def step(op, width, *places, groups=1, index=0, number=0.0, attention=NO_ATTENTION):
@@ -165,4 +166,4 @@ def test_attention_is_exact(run, kind):
 @pytest.mark.parametrize("wrong", [step("cos", 4), step("copy", 4, at(1))])
 def test_an_unknown_step_or_one_out_of_bounds_is_refused(wrong):
     with pytest.raises(ValueError, match=r"no step cos|out of bounds"):
-        _native.Stage("scalar", [wrong], (4, 0), [], [])
+        _native.Stage("scalar", [wrong], (0, 0, 4), [], [])

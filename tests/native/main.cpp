@@ -168,8 +168,8 @@ void stage_from_stdin(const std::string& name) {
   const auto stored = read_list(read_array);
   std::vector<Array> tensors = stored;
   for (Array& x : tensors) x.strides[0] *= x.shape[0] > 1;
-  const Stage stage(find_kernel(name), steps, {read<int>(), 0}, layers, weights);
-  stage.run(tensors, tensors[0].shape[0], tensors[0].shape[2], two_threads());
+  const Stage stage(find_kernel(name), steps, {0, 0, read<int>()}, layers, weights);
+  stage.run(tensors, tensors[0].shape[0], tensors[0].shape[2], {}, two_threads());
   for (const Array& x : stored) std::fwrite(x.data, 1, bytes_of(x), stdout);
 }
 

@@ -14,7 +14,7 @@ from attn8.blocks.run import Runner
 
 class Compiled(NamedTuple):
     staged: Runner  # With attention and the cache's updates in Python, for any call.
-    whole: Runner | None  # As one native call, for few tokens.
+    whole: Runner | None  # As one native call, if attention is short or goes to the CPU's kernel.
 
 
 def compiled(graph: Graph, hidden: int) -> Compiled:

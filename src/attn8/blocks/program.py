@@ -16,7 +16,7 @@ class Stage:
 
     sequence: Register
     steps: list[tuple[Any, ...]] = field(default_factory=list)
-    sizes: tuple[int, int] = (0, 0)
+    sizes: tuple[int, ...] = ()  # The floats of a row in each area.
     layers: list[LinearOperands] = field(default_factory=list)
     weights: list[Register] = field(default_factory=list)
     tensors: list[Register] = field(default_factory=list)  # Those that it reads or writes.

@@ -1,7 +1,7 @@
 """Runs a program on one block's operands."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from attn8.backends.cpu import machine
 from attn8.blocks.graph import BATCH, TOKENS
 from attn8.blocks.guards import CONSTANTS
+from attn8.blocks.long_attention import Decided
 from attn8.blocks.program import Program, Stage
 from attn8.blocks.steps import (
     ALL_TOKENS,
@@ -62,8 +63,15 @@ class Runner:
                 return False
         return True
 
-    def run(self, operands: list[Any], weights: Weights, counts: bool = True) -> Any:
-        """The operands are the call's tensors, its cache, and what is bound to the graph."""
+    def run(
+        self, operands: list[Any], weights: Weights, decided: Sequence[Decided] = (),
+        counts: bool = True,
+    ) -> Any:  # fmt: skip
+        """The operands are the call's tensors, its cache, and what is bound to the graph.
+
+        Steps of attention are exact, unless each has been decided for the kernel.
+        """
+        precisions = [machine.native_precision(x.precision) for x, _ in decided] if decided else ()
         registers = operands + [None] * (self.program.registers - len(operands))
         hidden = operands[self._hidden]
         batch, threads = hidden.shape[0], machine.threads()
@@ -78,15 +86,17 @@ class Runner:
                 registers[number] = hidden.new_empty((batch, tokens, width), dtype=dtype)
             given = [to_dlpack(registers[number]) for (number,) in part.tensors]
             native, callers = weights.bound(part)
-            widened = native.run(given, batch, tokens, threads)
+            widened = native.run(given, batch, tokens, precisions, threads)
             if counts:
                 for caller in callers:
                     caller.linear_calls += 1
                 for number in part.handlers:
-                    if (handler := registers[number]) is not None:
+                    if decided:
+                        registers[number].caller.count(None)
+                    elif (handler := registers[number]) is not None:
                         record.count_short(_short_reason(handler), handler.caller)
                 if record.recorders.open:
-                    _record(part, weights.isa, registers, (batch, tokens), widened)
+                    _record(part, weights.isa, registers, (batch, tokens), widened, iter(decided))
         return self._result(registers)
 
 
@@ -100,7 +110,12 @@ def _short_reason(handler: Handler) -> str:
 
 
 def _record(
-    stage: Stage, isa: str, registers: list[Any], size: tuple[int, int], widened: list[int]
+    stage: Stage,
+    isa: str,
+    registers: list[Any],
+    size: tuple[int, int],
+    widened: list[int],
+    decided: Iterator[Decided],
 ) -> None:
     batch, tokens = size
     for step in stage.noted:
@@ -113,6 +128,9 @@ def _record(
                 record.Call("cpu", precision, None, isa, *shapes, caller.name, "linear", count)
             )
         elif isinstance(own, AttentionOperands) and (handler := registers[own.handler.number]):
+            if (call := next(decided, None)) is not None:
+                record.note(record.call_of(*call, handler.caller.name))
+                continue
             keys = [registers[x.number] for x in own.tensors]
             keys = keys or [(batch, own.key_heads, tokens, step.width)] * 2
             operands = (batch, step.groups, tokens, step.width), *keys

@@ -111,10 +111,15 @@ class Stage:
         self,
         isa: str,
         steps: Sequence[Any],
-        sizes: tuple[int, int],
+        sizes: tuple[int, ...],
         layers: Sequence[tuple[_Capsule, _Capsule | None, _Capsule | None, float]],
         weights: Sequence[_Capsule],
     ) -> None: ...
     def run(
-        self, tensors: Sequence[_Capsule], batch: int, tokens: int, threads: int
+        self,
+        tensors: Sequence[_Capsule],
+        batch: int,
+        tokens: int,
+        precisions: Sequence[Precision],
+        threads: int,
     ) -> list[int]: ...

@@ -1,4 +1,4 @@
-"""The lowering for few tokens, in which attention and the cache's updates are steps too.
+"""The lowering in which attention and the cache's updates are steps too.
 
 What Python remains needs no step's result, so it runs first, and the steps make one native call.
 """

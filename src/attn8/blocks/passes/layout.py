@@ -2,8 +2,9 @@
 
 from attn8.blocks.steps import Operand, Slot, Step
 
-# What several runs of steps share lies in each token's row. The rest lies in one row of the thread.
-_OF_TOKEN, _OF_THREAD = 0, 1
+# What several runs of steps share has a row for each token of a tile, or of the whole sequence if it
+# is alive during attention. The rest lies in one row of the thread.
+_OF_TILE, _OF_THREAD, OF_SEQUENCE = range(3)
 _ALIGN = 16
 
 _Key = tuple[Slot, int | None]  # With the number of the one run that uses it, if so.
@@ -11,23 +12,40 @@ _Key = tuple[Slot, int | None]  # With the number of the one run that uses it, i
 
 class Layout:
     def __init__(self, runs: list[list[Step]]) -> None:
-        spans, sizes = _spans(runs), [0, 0]
+        spans, sizes = _spans(runs), [0, 0, 0]
+        steps = [step for run in runs for step in run]
+        attentions = [time for time, step in enumerate(steps) if step.op == "attend"]
         self._places: dict[_Key, tuple[int, int]] = {}
-        for key, (start, _) in spans.items():
-            area, offset, size = _OF_TOKEN if key[1] is None else _OF_THREAD, 0, _size(key)
-            alive = (x for x in self._places.items() if x[1][0] == area and spans[x[0]][1] >= start)
-            for at, other in sorted((place[1], _size(x)) for x, place in alive):
+        for key, (start, end) in spans.items():
+            area, offset, size = _OF_TILE if key[1] is None else _OF_THREAD, 0, _size(key)
+            area = OF_SEQUENCE if any(start <= time <= end for time in attentions) else area
+            alive = {x: at for x, (own, at) in self._places.items() if own == area}
+            alive = {x: at for x, at in alive.items() if spans[x][1] >= start}
+            # What a step has just read is in the cache, so it is the best place for its result.
+            spent = (x for x in alive if spans[x][1] == start and _can_replace(steps[start], x[0]))
+            if (replaced := next(spent, None)) is not None:
+                self._places[key] = self._places[replaced]
+                continue
+            for at, other in sorted((at, _size(x)) for x, at in alive.items()):
                 if offset + size > at:
                     offset = max(offset, at + other)
             self._places[key] = area, offset
             sizes[area] = max(sizes[area], offset + size)
-        self.sizes = sizes[0], sizes[1]
+        self.sizes = tuple(sizes)
 
     def place(self, x: Operand | None, run: int) -> tuple[int, int, int, int]:
         if x is None:
             return _OF_THREAD, 0, 0, 0
         area, offset = self._places.get((x.slot, run)) or self._places[x.slot, None]
         return area, offset + x.offset, x.group_stride, x.stride
+
+
+def _can_replace(step: Step, slot: Slot) -> bool:
+    """Whether each number of its result takes the place of the one that it is computed from."""
+    if step.out is None or step.takes_many_tokens or step.op == "mean" or slot.sequence is None:
+        return False
+    reads = {x[1:] for x in step.inputs if x.slot is slot}
+    return reads == {step.out[1:]} and slot.width == step.out.slot.width
 
 
 def _size(key: _Key) -> int:

@@ -45,7 +45,7 @@ def _stage(steps: list[Any], constants: list[Step], stored: Stored) -> Stage:
     stage.noted = [step for step in steps if step.takes_many_tokens]
     stage.handlers = [step.uses.handler.number for step in steps if step.op == "attend"]
     ordered = _with_loads_and_stores(_with_layers_side_by_side(steps), stored, stage)
-    runs = [list(run) for _, run in groupby(ordered, lambda x: x.takes_many_tokens)]
+    runs = [list(run) for _, run in groupby(ordered, lambda x: x.takes_many_tokens and x.op)]
     runs = [[*_constants_for(run, constants), *run] for run in runs]
     layout = Layout(runs)
     stage.sizes = layout.sizes

@@ -105,13 +105,13 @@ def run_fused(patch: Patch, target: Target, args: Any, kwargs: dict[str, Any]) -
         variants = target.state.get("variants") or target.state.setdefault("variants", _Variants())
         variant = variants.find(target, arguments, patch.installation.programs)
         before = variant.weights
-        runner, operands, weights = variant.prepare(arguments)
+        runner, operands, weights, decided = variant.prepare(arguments)
         if weights is not before and before is not None:
             variants.release_weights(but=variant)
     except UnfusableError as error:
         handler.caller.unfused[str(error)] += 1
         return UNFUSED
-    result = runner.run(operands, weights)
+    result = runner.run(operands, weights, decided)
     handler.caller.block_calls += 1
     handler.caller.notices.met_attention = True
     return result

@@ -15,6 +15,7 @@ from attn8.blocks.check import Replay, check
 from attn8.blocks.compiled import Compiled, compiled
 from attn8.blocks.errors import UnfusableError, failing_closed
 from attn8.blocks.guards import Guards
+from attn8.blocks.long_attention import Decided, decided_for_the_kernel
 from attn8.blocks.run import Runner
 from attn8.blocks.weights import LiveWeights
 from attn8.dispatch.decide import GRADIENTS
@@ -29,7 +30,7 @@ Programs = dict[
     str, Compiled | str
 ]  # By the text of their graph. A string says why there are none.
 
-# Up to here, attention is a step of the one native call. It is too short for 8 bits.
+# Up to here, attention is an exact step of the one native call. It is too short for 8 bits.
 _MOST_SHORT_TOKENS, _MOST_SHORT_ROWS = 15, 256
 _MOST_GRAPHS = 256
 
@@ -61,7 +62,7 @@ class Variant:
             x.backend is None and x.precision != "fp8" for x in methods
         )
 
-    def prepare(self, arguments: Arguments) -> tuple[Runner, list[Any], LiveWeights]:
+    def prepare(self, arguments: Arguments) -> tuple[Runner, list[Any], LiveWeights, list[Decided]]:
         """A runner and its arguments. Nothing has run if this raises."""
         if self.reason:
             raise UnfusableError(self.reason)
@@ -80,8 +81,11 @@ class Variant:
                 raise UnfusableError(reason)
         is_short = tokens <= _MOST_SHORT_TOKENS and batch * tokens <= _MOST_SHORT_ROWS
         if whole and is_short and self._short_attention_is_exact and whole.is_ready(operands):
-            return whole, operands, weights
-        return staged, operands, weights
+            return whole, operands, weights, []
+        decided = whole and decided_for_the_kernel(whole.program, operands, operands[self._hidden])
+        if whole and decided and whole.is_ready(operands):
+            return whole, operands, weights, decided
+        return staged, operands, weights, []
 
     def _needs_gradients(self, cache: Any) -> bool:
         return any(x.requires_grad for x in self._tensors) or any(
