@@ -77,10 +77,6 @@ def test_unfused_encoder_layer(norm_first):
     assert torch.equal(private.unfused_encoder_layer(layer, *given), layer(*given))
 
 
-def test_what_the_cpu_has():
-    assert {type(private.has_amx()), type(private.has_avx512_bf16())} == {bool}
-
-
 def test_assert_on_device():
     with pytest.raises(RuntimeError, match="wrong"):
         private.assert_on_device(torch.tensor(False), "wrong")

@@ -58,8 +58,6 @@ def unfused_encoder_layer(
     return layer.norm2(x + layer._ff_block(x))  # type: ignore[no-any-return]
 
 
-has_amx: Callable[[], bool] = torch.cpu._is_amx_tile_supported
-has_avx512_bf16: Callable[[], bool] = torch.cpu._is_avx512_bf16_supported
 assert_on_device: Callable[[torch.Tensor, str], None] = torch._assert_async
 
 children_by_name: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")

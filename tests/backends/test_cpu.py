@@ -9,6 +9,7 @@ from torch.utils.dlpack import to_dlpack
 
 import attn8
 from attn8.backends.cpu import _native, machine
+from attn8.backends.cpu.precisions import native_precision
 from oracle import attention64, head_error, inputs
 
 
@@ -105,7 +106,7 @@ def test_torch_threads_are_found():
     assert machine.threads() == torch.get_num_threads()
 
 
-AUTO = machine.native_precision("auto")
+AUTO = native_precision("auto")
 
 
 def capsule(*shape, dtype=torch.float32):
@@ -182,7 +183,7 @@ print(peak() - before)
 
 def test_a_kernel_that_fails_its_self_check_is_passed_over_loudly(monkeypatch):
     monkeypatch.setattr(machine, "runnable", lambda: ("scalar", "good", "bad"))
-    monkeypatch.setattr(machine, "_self_check", {"good": None, "bad": "failed"}.get)
+    monkeypatch.setattr(machine, "self_check", {"good": None, "bad": "failed"}.get)
     with pytest.warns(RuntimeWarning, match="bad kernel failed"):
         assert machine._fastest.__wrapped__() == "good"
 
@@ -198,4 +199,4 @@ def test_the_self_check_finds_a_wrong_linear_kernel(monkeypatch, kernel, damage)
         return own(name, to_dlpack(torch.from_dlpack(x) * damage) if name == isa else x, *rest)
 
     monkeypatch.setattr(_native, kernel, wrong)
-    assert "in a linear layer" in machine._self_check.__wrapped__(isa)
+    assert "in a linear layer" in machine.self_check.__wrapped__(isa)

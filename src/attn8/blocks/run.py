@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from attn8.backends.cpu import machine
+from attn8.backends.cpu.precisions import native_precision
 from attn8.blocks.graph import BATCH, TOKENS
 from attn8.blocks.guards import CONSTANTS
 from attn8.blocks.long_attention import Decided
@@ -71,7 +72,7 @@ class Runner:
 
         Steps of attention are exact, unless each has been decided for the kernel.
         """
-        precisions = [machine.native_precision(x.precision) for x, _ in decided] if decided else ()
+        precisions = [native_precision(x.precision) for x, _ in decided] if decided else ()
         registers = operands + [None] * (self.program.registers - len(operands))
         hidden = operands[self._hidden]
         batch, threads = hidden.shape[0], machine.threads()

@@ -4,6 +4,7 @@ from rich.progress import track
 from typer import Option
 
 from attn8.backends import tuning
+from attn8.backends.cpu import leads
 from attn8.cli.options import Device, Dtype
 from attn8.lab.measure.arms import PRECISIONS, known_name, usable_device
 
@@ -38,6 +39,8 @@ def tune(
             raise ValueError(reason)
 
     where = usable_device(device)
+    if where.type == "cpu":
+        leads.forget()
     for case in track(cases, "Tuning", transient=True):
         assert isinstance(case, KernelCase)
         kernel, name, entry = tune_case(case, precision, where)

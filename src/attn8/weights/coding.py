@@ -159,9 +159,8 @@ def _round_in_torch(matrix: Tensor, parts: Parts, stretch: float) -> None:
         steps[own] = stretch * least.maximum(runs.amax((1, 3)).sqrt() / most_norm) * (largest != 0)
         parts.codes[own] = (x / by_row(steps[own])).nan_to_num_(0).round_().add_(OFFSET)
         sizes = (runs.sum((1, 3)) + steps[own].square()).sqrt()
-        inverse_sizes[own] = torch.where(
-            largest == 0, 0, 1 / sizes + 0 * sizes
-        )  # NaN if too large.
+        sizes = sizes.where(sizes.isfinite(), torch.nan)
+        inverse_sizes[own] = torch.where(largest == 0, 0, 1 / sizes)
     live = parts.inverse_sizes.count_nonzero()
     parts.field("live_outputs").copy_(live)
     parts.field("noise").copy_((steps * inverse_sizes).square().sum() / live.clamp_min(1))

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from attn8.backends.cpu.profit import matrix_unit_speedup
+from attn8.backends.cpu import leads, machine
+from attn8.backends.cpu.profit import TORCH_IS_FASTER
 from attn8.backends.protocol import TOO_SMALL
 from attn8.spec.weight_format import DTYPES
 
@@ -61,6 +62,6 @@ def why_exact(
         return TOO_SMALL
     if isa == "scalar":
         return _NO_TUNED_KERNEL
-    if tokens > _MANY_TOKENS and isa != "amx" and matrix_unit_speedup(dtype) >= 4:
-        return "torch has a matrix unit for this dtype"
+    if tokens > _MANY_TOKENS and leads.of_linear(isa, dtype, machine.threads()) < 1:
+        return TORCH_IS_FASTER
     return None

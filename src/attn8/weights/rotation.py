@@ -22,7 +22,7 @@ def _factor(prime: int) -> Tensor:
 
 @functools.lru_cache(maxsize=32)
 def mixing(count: int, device: torch.device) -> Tensor:
-    """The symmetric, orthonormal matrix that mixes runs of so many items, or of a factor of that."""
+    """The symmetric, orthonormal matrix that mixes so many items, or runs of fewer."""
     with torch.device("cpu"), torch.inference_mode(False):
         matrix = torch.ones(1, 1, dtype=torch.float64)
         for prime in range(2, LARGEST_MIXED_PRIME + 1):

@@ -10,6 +10,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from attn8.backends import tuning
 from attn8.backends.cpu import NO_KERNELS, _native, machine
+from attn8.backends.cpu.precisions import native_precision
 from attn8.backends.cpu.profit import why_unprofitable
 from attn8.backends.protocol import (
     Measured,
@@ -106,7 +107,7 @@ def _call(problem: Problem) -> "_native.AttentionCall":
     isa = machine.selected()
     return _native.AttentionCall(
         isa,
-        machine.native_precision(problem.precision),
+        native_precision(problem.precision),
         _data(problem.query),
         _data(problem.key),
         _data(problem.value),

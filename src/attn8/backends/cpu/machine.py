@@ -1,28 +1,17 @@
 """Which kernel this process uses, and on whose threads."""
 
 import functools
-import math
 import os
 import warnings
 from pathlib import Path
 
 import torch
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from attn8.backends.cpu import _native
-from attn8.numerics.metrics import relative_error
-from attn8.spec.recipe import FINEST, PADDING_BIAS, RECIPES
-from attn8.spec.weight_format import Form
+from attn8.backends.cpu import _native, leads
+from attn8.backends.cpu.samples import self_check
 
-
-@functools.cache
-def native_precision(name: str) -> "_native.Precision":
-    return _native.Precision(
-        usual=RECIPES[name][:3],
-        fewest_outputs=RECIPES[name].fewest_outputs,
-        for_few_outputs=FINEST[:3],
-        padding_bias=PADDING_BIAS,
-    )
+# The later of two instruction sets is chosen unless it is clearly slower, so noise decides nothing.
+_LEAST_LEAD = 0.9
 
 
 @functools.cache
@@ -45,65 +34,24 @@ def selected() -> str:
         raise ValueError(
             f"ATTN8_ISA={forced} {trouble}; unset it or use one of {', '.join(runnable())}"
         )
-    if failure := _self_check(forced):
+    if failure := self_check(forced):
         raise ValueError(f"ATTN8_ISA={forced} {failure}; unset it")
     return forced
 
 
 @functools.cache
 def _fastest() -> str:
-    for isa in runnable()[:0:-1]:
-        failure = _self_check(isa)
-        if failure is None:
-            return isa
+    latest = next(filter(_works, runnable()[:0:-1]), "scalar")
+    rival = runnable()[max(0, runnable().index(latest) - 1)]
+    if rival != "scalar" and leads.of_instruction_set(latest, rival) < _LEAST_LEAD:
+        return rival if _works(rival) else latest
+    return latest
+
+
+def _works(isa: str) -> bool:
+    if failure := self_check(isa):
         warnings.warn(f"attn8's {isa} kernel {failure}, and is OFF", RuntimeWarning, stacklevel=1)
-    return "scalar"
-
-
-@functools.cache
-def _self_check(isa: str) -> str | None:
-    """Compares a set's kernels with the portable ones, on ragged sizes."""
-    attended, multiplied = _attention("scalar", "int16"), _linear("scalar", 0.0, True)
-    results = {
-        "int8 attention": (_attention(isa, "int8"), attended, 0.05),
-        "int16 attention": (_attention(isa, "int16"), attended, 0.001),
-        "a linear layer": (_linear(isa, math.inf), multiplied, 0.03),
-        "a linear layer's widened tokens": (_linear(isa, 0.0), multiplied, 0.03),
-        "a linear layer's floats": (_linear(isa, 0.0, True), multiplied, 0.001),
-    }
-    for name, (got, want, bound) in results.items():
-        if not (error := relative_error(got, want)) <= bound:
-            return f"failed its self-check in {name}, by {error:.1%}"
-    return None
-
-
-def _random(*shape: int) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-
-
-def _attention(isa: str, precision: str) -> torch.Tensor:
-    inputs = _random(3, 1, 1, 75, 70)
-    out = torch.empty_like(inputs[0])
-    query, key, value = map(to_dlpack, inputs)
-    call = _native.AttentionCall(isa, native_precision(precision), query, key, value, scale=0.1)
-    call.run(to_dlpack(out), None, 1)
-    return out
-
-
-def _linear(isa: str, noise_limit: float, has_floats: bool = False) -> torch.Tensor:
-    form, tokens = Form(outputs=75, inputs=150), 37
-    weight, x = _random(form.outputs + tokens, form.inputs).split(form.outputs)
-    codes = x.new_zeros(form.nbytes, dtype=torch.uint8)
-    out: torch.Tensor = x.new_empty(tokens, form.outputs)
-    parts = form.parts(codes)
-    parts.header.copy_(form.header())
-    parts.gains.fill_(1)
-    _native.encode_weights(isa, to_dlpack(weight), to_dlpack(codes), 1.0, 1)
-    for rows in (slice(1), slice(1, None)):  # One token takes another path than many.
-        given = to_dlpack(x[rows]), to_dlpack(codes), to_dlpack(weight) if has_floats else None
-        _native.linear(isa, *given, None, to_dlpack(out[rows]), noise_limit, 1)
-    return out
+    return not failure
 
 
 def threads() -> int:

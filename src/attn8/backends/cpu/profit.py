@@ -1,21 +1,22 @@
 """When torch's own attention is faster than quantizing.
 
 Both sides are linear models of time, which scripts/fit_costs.py fits to random shapes on two cores.
-The thread count plays no part, since it must not change a call's bits.
+A timing on this machine corrects them. The thread count plays no part, since it must not
+change a call's bits.
 """
 
 import functools
 import math
 import operator
-import sys
 from typing import NamedTuple
 
 import torch
 
-from attn8.backends.cpu import machine
+from attn8.backends.cpu import leads, machine
 from attn8.backends.protocol import TOO_SMALL
 from attn8.spec.problem import Problem
-from attn8.torch_private import has_amx, has_avx512_bf16
+
+TORCH_IS_FASTER = "on this machine torch was timed as faster in this dtype"
 
 # The fit of a ratio is good to about a fifth, and a call must never be slower.
 _MARGIN = 1.2
@@ -119,7 +120,8 @@ def why_unprofitable(problem: Problem, isa: str) -> str | None:
     if problem.key.descale is not None and problem.value.descale is not None:
         return None  # Exact attention would first make float copies of them.
     converts = problem.quantized or problem.cos is not None
-    traits = problem.fits_sdpa, converts, problem.query.data.dtype, problem.precision
+    dtype = problem.out_dtype if problem.quantized else problem.query.data.dtype
+    traits = problem.fits_sdpa, converts, dtype, problem.precision
     return _why_slower(Sizes.of(problem), *traits, problem.tolerance is not None, isa)
 
 
@@ -144,9 +146,9 @@ def _why_slower(
     time_to_beat = _MARGIN * own_time + _COLD_START - on_top
     if _time(by_torch, exact) < time_to_beat:
         return TOO_SMALL
-    with_unit = exact._replace(product=exact.product / matrix_unit_speedup(dtype))
-    if _time(by_torch, with_unit) < time_to_beat:
-        return "torch has a matrix unit for this dtype"
+    arithmetic = _time(by_torch._replace(call=0), exact)
+    if exact.call + arithmetic / _torch_speedup(dtype, isa) < time_to_beat:
+        return TORCH_IS_FASTER
     return None
 
 
@@ -160,19 +162,11 @@ def _time(amounts: Cost, cost: Cost) -> float:
     return math.fsum(map(operator.mul, amounts, cost))
 
 
-@functools.cache
-def matrix_unit_speedup(dtype: torch.dtype) -> float:
-    """How much faster than float32 torch may multiply. A cautious guess from peak rates."""
-    if sys.platform == "darwin":
-        return 4  # Apple's BLAS has a matrix unit for float32 too.
-    capabilities = getattr(torch.cpu, "get_capabilities", None)
-    if capabilities is not None:
-        has = capabilities()
-    else:
-        has = {
-            "amx_bf16": has_amx(),
-            "avx512_bf16": has_avx512_bf16(),
-        }
-    if dtype == torch.bfloat16:
-        return 8 if has.get("amx_bf16") else 2 if has.get("avx512_bf16") or has.get("bf16") else 1
-    return 8 if dtype == torch.float16 and has.get("amx_fp16") else 1
+def _torch_speedup(dtype: torch.dtype, isa: str) -> float:
+    """How much faster torch's arithmetic is on this machine than its costs say, as a matrix unit
+    makes it. Less than the margin is taken for noise."""
+    sizes = Sizes(1, 1, leads.QUERIES, leads.KEYS, leads.HEAD_SIZE, None, None)
+    amounts, (exact, narrow, _) = sizes.amounts(by_torch=True)._replace(call=0), _costs(isa)
+    expected = _time(amounts, exact) / _time(amounts, narrow)
+    speedup = expected / leads.of_attention(isa, dtype, machine.threads())
+    return speedup if speedup > _MARGIN else 1

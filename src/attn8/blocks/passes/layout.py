@@ -2,8 +2,8 @@
 
 from attn8.blocks.steps import Operand, Slot, Step
 
-# What several runs of steps share has a row for each token of a tile, or of the whole sequence if it
-# is alive during attention. The rest lies in one row of the thread.
+# What several runs of steps share has a row for each token of a tile, or of the whole sequence if
+# it is alive during attention. The rest lies in one row of the thread.
 _OF_TILE, _OF_THREAD, OF_SEQUENCE = range(3)
 _ALIGN = 16
 

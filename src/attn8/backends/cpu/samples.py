@@ -1,0 +1,80 @@
+"""Calls of the kernels on random numbers, with which they are checked and timed."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+from attn8.backends.cpu import _native
+from attn8.backends.cpu.precisions import native_precision
+from attn8.numerics.metrics import relative_error
+from attn8.spec.weight_format import Form
+
+Sample = Callable[[], Tensor]
+
+
+def random(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    generator = torch.Generator().manual_seed(math.prod(shape))
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(dtype)
+
+
+def attention(isa: str, precision: str, inputs: Tensor, threads: int = 1) -> Sample:
+    """The inputs are queries, keys and values along the first axis."""
+    out, recipe = torch.empty_like(inputs[0]), native_precision(precision)
+
+    def run() -> Tensor:
+        query, key, value = map(to_dlpack, inputs)
+        call = _native.AttentionCall(isa, recipe, query, key, value, scale=0.1)
+        call.run(to_dlpack(out), None, threads)
+        return out
+
+    return run
+
+
+def linear(
+    isa: str, x: Tensor, weight: Tensor, noise_limit: float = math.inf, has_floats: bool = False,
+    threads: int = 1,
+) -> Sample:  # fmt: skip
+    form = Form.of(weight, False, False)
+    codes, out = x.new_zeros(form.nbytes, dtype=torch.uint8), x.new_empty(len(x), form.outputs)
+    parts = form.parts(codes)
+    parts.header.copy_(form.header())
+    parts.gains.fill_(1)
+    _native.encode_weights(isa, to_dlpack(weight), to_dlpack(codes), 1.0, threads)
+
+    def run() -> Tensor:
+        given = to_dlpack(x), to_dlpack(codes), to_dlpack(weight) if has_floats else None
+        _native.linear(isa, *given, None, to_dlpack(out), noise_limit, threads)
+        return out
+
+    return run
+
+
+@functools.cache
+def self_check(isa: str) -> str | None:
+    """Compares a set's kernels with the portable ones, on ragged sizes."""
+    inputs, weight, x = random(3, 1, 1, 75, 70), random(75, 350), random(134, 350)
+
+    def attend(isa: str, precision: str) -> Tensor:
+        return attention(isa, precision, inputs)()
+
+    def multiply(isa: str, *options: Any) -> Tensor:
+        # One token takes another path than many.
+        return torch.cat([linear(isa, rows, weight, *options)() for rows in (x[:1], x[1:])])
+
+    attended, multiplied = attend("scalar", "int16"), multiply("scalar", 0.0, True)
+    results = {
+        "int8 attention": (attend(isa, "int8"), attended, 0.05),
+        "int16 attention": (attend(isa, "int16"), attended, 0.001),
+        "a linear layer": (multiply(isa), multiplied, 0.03),
+        "a linear layer's widened tokens": (multiply(isa, 0.0), multiplied, 0.03),
+        "a linear layer's floats": (multiply(isa, 0.0, True), multiplied, 0.001),
+    }
+    for name, (got, want, bound) in results.items():
+        if not (error := relative_error(got, want)) <= bound:
+            return f"failed its self-check in {name}, by {error:.1%}"
+    return None
