@@ -65,6 +65,8 @@ Threads torch_threads(int count) { return {torch_parallel_for, count}; }
 }  // namespace attn8
 
 NB_MODULE(_native, module) {
+  // Cached objects may outlive the interpreter's last collection, which is no news for a user.
+  nanobind::set_leak_warnings(false);
   using namespace attn8;
   nb::register_exception_translator(translate_allocation_failure);
   module.attr("MAX_HEAD_SIZE") = kMaxWidth;

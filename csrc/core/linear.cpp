@@ -320,7 +320,7 @@ bool suits_own_tiles(Threads threads, int64_t tokens, int64_t weights) {
 
 void run_tiles(Threads threads, int64_t tokens, int64_t weights, const TileJob& job) {
   // The first keeps a tile's floats in its thread's cache; the second bounds the scratch memory.
-  constexpr int64_t kOwnTile = 96, kSharedTile = 384;
+  constexpr int64_t kOwnTile = 96, kSharedTile = 288;
   constexpr int kRegisterTile = 6;
   const int64_t members = threads.members();
   const bool is_own = suits_own_tiles(threads, tokens, weights);

@@ -56,7 +56,9 @@ Stage::Stage(const Kernel& kernel, std::vector<Step> steps, std::array<int, kAre
   for (const Step& step : steps_) {
     const auto holds = [&](const Place& x, int64_t width) {
       require(x.area >= 0 && x.area < kAreas);
-      require(x.offset >= 0 && x.group_stride >= 0);
+      require(x.offset >= 0 && x.group_stride >= 0 && x.stride >= 0);
+      require(x.stride <= 1 || step.op == Op::kCopy);
+      if (x.stride > 1 && width > 0) width = (width - 1) * x.stride + 1;
       require(x.offset + int64_t{step.groups - 1} * x.group_stride + width <= sizes[x.area]);
     };
     require(step.op >= Op::kLinear && step.op < Op::kCount && step.groups > 0 && step.width > 0);

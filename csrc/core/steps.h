@@ -16,7 +16,8 @@ enum class Op {
 // what attention touches or outlasts in a row for each token of the whole sequence.
 enum Area { kOfTile, kOfThread, kOfSequence, kAreas };
 
-// Some groups of floats, such as a token's heads. A stride of zero repeats.
+// Some groups of floats, such as a token's heads. A stride of zero repeats, and only a copy takes
+// one above one.
 struct Place {
   int area, offset, group_stride, stride;
 };

@@ -67,7 +67,10 @@ inline void run_group(const Step& step, float* out, const float* a, const float*
   switch (step.op) {
     using enum Op;
     case kFill: return fill_group(out, width, [&](int) { return splat(step.number); });
-    case kCopy: return unary([](Floats x) { return x; });
+    case kCopy:
+      if (step.a.stride <= 1 && step.out.stride <= 1) return unary([](Floats x) { return x; });
+      for (int c = 0; c < width; ++c) out[c * step.out.stride] = a[c * step.a.stride];
+      return;
     case kSqrt: return unary([](Floats x) { return sqrt(x); });
     case kRsqrt: return unary([](Floats x) { return 1.0f / sqrt(x); });
     case kTanh: return unary([](Floats x) { return tanh(x); });

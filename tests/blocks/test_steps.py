@@ -113,6 +113,12 @@ def test_a_mean_and_a_norm_keep_to_their_group(run, width):
     assert worst(computed(run, rows, 3 * width, own), want) < 1e-6
 
 
+def test_a_copy_takes_channels_that_lie_apart(run):
+    x = torch.randn(1, 3, 2 * 42)
+    copies = [step("copy", 21, at(84 + i, 42, 2), at(1 - i, 42, 2), groups=2) for i in (0, 1)]
+    assert torch.equal(computed(run, x, 84, *copies), x.view(1, 3, 42, 2).flip(3).flatten(2))
+
+
 def test_a_fill_writes_only_its_own_numbers(run):
     fills = step("fill", 9, at(1), number=1.0), step("fill", 3, at(3), number=-2.5)
     got = computed(run, torch.zeros(1, 1, 1), 9, *fills)
@@ -163,7 +169,15 @@ def test_attention_is_exact(run, kind):
     assert relative_error(got, want.transpose(1, 2).flatten(2)) < 1e-5
 
 
-@pytest.mark.parametrize("wrong", [step("cos", 4), step("copy", 4, at(1))])
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        step("cos", 4),
+        step("copy", 4, at(1)),
+        step("copy", 3, at(0, 0, 2)),
+        step("relu", 2, at(0, 0, 2)),
+    ],
+)
 def test_an_unknown_step_or_one_out_of_bounds_is_refused(wrong):
     with pytest.raises(ValueError, match=r"no step cos|out of bounds"):
         _native.Stage("scalar", [wrong], (0, 0, 4), [], [])

@@ -5,13 +5,15 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.dlpack import to_dlpack
 
 import attn8
 import foreign
-from attn8.backends.cpu import machine
+from attn8.backends.cpu import _native, machine
 from attn8.numerics.metrics import relative_error
 from attn8.spec.weight_format import Form
 from attn8.weights import coding
+from attn8.weights.rotation import rotated
 
 # Each factor of the rotation, and counts that it mixes only in part.
 SLICE_COUNTS = (5, 6, 9, 20, 40, 48, 77, 128, 262, 1029)
@@ -51,6 +53,37 @@ def test_ragged_sizes(kernel, tokens, inputs, outputs, bias):
 def test_half_precision(dtype):
     layer, x = nn.Linear(200, 260, dtype=dtype), torch.randn(2, 9, 200, dtype=dtype)
     assert run(layer, x)[1] < 0.019
+
+
+@pytest.mark.parametrize("tokens", [2, 37])
+def test_a_row_that_is_longer_than_the_cache_holds(tokens):
+    _, error, widened = run(nn.Linear(4200, 270), torch.randn(tokens, 4200))
+    assert (error < 0.018, widened) == (True, 0)
+
+
+@pytest.mark.parametrize("loud", [slice(70, 71), slice(64, 128), slice(0, None, 4)])
+@pytest.mark.parametrize("inputs", [576, 64 * 19, 1536])
+def test_loud_channels_need_no_widening(loud, inputs):
+    layer, x = nn.Linear(inputs, 512, bias=False), torch.randn(7, inputs)
+    x[:, loud] *= 300
+    _, error, widened = run(layer, x)
+    assert (error < 0.018, widened) == (True, 0)
+
+
+@pytest.mark.parametrize("inputs", [64, 4160, 1 << 19])
+@pytest.mark.parametrize("kind", ["flat", "pairs", "gaussian"])
+def test_no_sum_overflows_where_a_token_meets_its_own_row(inputs, kind):
+    """After the rotation they have the same signs, and the largest codes or runs that there are."""
+    rows = torch.randn(2, inputs)
+    rows = rows if kind == "gaussian" else torch.ones(inputs) * torch.tensor([[1], [-1]])
+    rows *= kind != "pairs" or torch.arange(inputs) % 8 == 0
+    form = Form(2, inputs)
+    codes = coding.encode(rows, form)
+    form.parts(codes).gains.fill_(1)
+    isa, x, out = machine.selected(), rotated(rows), torch.empty(2, 2)
+    _native.encode_weights(isa, to_dlpack(x), to_dlpack(codes), 1.0, 1)
+    _native.linear(isa, to_dlpack(x), to_dlpack(codes), None, None, to_dlpack(out), torch.inf, 1)
+    assert relative_error(out, x @ x.T) < 0.02
 
 
 def test_the_output_has_no_bias_in_size():

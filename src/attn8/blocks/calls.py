@@ -47,12 +47,31 @@ def host_attention(
     return out.flatten(2), weights
 
 
+ATTENTIONS = sdpa, written_out, host_attention
+
+
 def joined_masks(first: Tensor, *others: Tensor) -> tuple[Tensor]:
     """The first is a bias. A boolean one hides keys as transformers does."""
     for mask in others:
         is_boolean = mask.dtype == torch.bool
         first = first.where(mask, torch.finfo(first.dtype).min) if is_boolean else first + mask
     return (first,)
+
+
+def as_rows(x: Tensor, missing_axis: int) -> tuple[Tensor]:
+    return (x.unsqueeze(missing_axis),)
+
+
+def for_each_token(rows: Tensor, like: Tensor) -> tuple[Tensor]:
+    return (rows.expand(-1, like.shape[1], -1),)
+
+
+def joined_tokens(parts: list[Tensor], axis: int) -> tuple[Tensor]:
+    return (torch.cat([x.movedim(axis, 1) for x in parts], 1).flatten(2).contiguous(),)
+
+
+def some_tokens(rows: Tensor, like: Tensor, are_last: bool) -> tuple[Tensor]:
+    return (rows.narrow(1, -like.shape[1] if are_last else 0, like.shape[1]),)
 
 
 def update_cache(layer: CacheLayer, *arguments: Any) -> Any:

@@ -48,7 +48,7 @@ class Replay(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (rule := operators.rule_for(func)) is not None:
             return self._run(rule, func, args, kwargs or {})
-        if not natives.is_a_fact(func):
+        if not (natives.is_a_fact(func) or natives.is_pure(func)):
             raise UnfusableError(OTHER_CALLS)
         return func(*args, **(kwargs or {}))
 

@@ -7,6 +7,7 @@ from attn8.blocks.graph import Graph
 from attn8.blocks.passes.attention import match_attention
 from attn8.blocks.passes.inline import lowered_inline
 from attn8.blocks.passes.lower import Lowering
+from attn8.blocks.passes.order import reordered
 from attn8.blocks.passes.simplify import decomposed, without_dead_nodes
 from attn8.blocks.passes.stages import in_stages
 from attn8.blocks.run import Runner
@@ -23,6 +24,6 @@ def compiled(graph: Graph, hidden: int) -> Compiled:
     graph = decomposed(without_dead_nodes(match_attention(graph)))
     if not any(node.op == "linear" for node in graph.nodes):
         raise UnfusableError("its linear layers stay float")
-    staged = Runner(in_stages(Lowering(graph, operands).run()), hidden)
+    staged = Runner(in_stages(reordered(Lowering(graph, operands).run())), hidden)
     inline = lowered_inline(graph, operands)
     return Compiled(staged, inline and Runner(in_stages(inline), hidden))

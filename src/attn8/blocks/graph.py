@@ -81,7 +81,9 @@ class Graph:
         names = {node: _Name(f"%{number}") for number, node in enumerate(self.nodes)}
         lines = []
         for node, name in names.items():
-            args = ", ".join(map(repr, map_nest(names.get, Node, node.args)))
+            args = ", ".join(
+                map(repr, map_nest(size, Symbolic, map_nest(names.get, Node, node.args)))
+            )
             kind = f": {str(node.dtype).removeprefix('torch.')}{[*map(size, node.shape)]}"
             lines.append(f"{name}{kind if node.dtype else ''} = {node.op}({args})")
         return [*lines, f"return {map_nest(names.get, Node, self.result)!r}"]

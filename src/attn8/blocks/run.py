@@ -48,7 +48,8 @@ class Runner:
         if isinstance(nest, Register):
             return itemgetter(nest.number)
         if isinstance(nest, View):
-            register = self.program.stored[nest.value.slot, nest.dtype]
+            slot = nest.value.slot
+            register = slot.source or self.program.stored[slot, nest.dtype]
             return functools.partial(_view, register.number, *nest.value[1:])
         if _is_constant(nest):
             return lambda _: nest

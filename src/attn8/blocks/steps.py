@@ -28,6 +28,8 @@ class Slot:
     # The register whose second axis counts the tokens. None if all tokens have the same numbers.
     sequence: Register | None
     source: Register | None = None  # That holds them as [batch, tokens, width], if steps do not.
+    # The source's type, if the program has made it and it is contiguous, so that views will do.
+    own_dtype: torch.dtype | None = None
 
 
 class Value(NamedTuple):
@@ -130,6 +132,7 @@ class PythonCall:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]  # Nests of constants, registers and views.
     results: list[Register]
+    has_effects: bool = True
 
 
 class Lowered(NamedTuple):
@@ -137,3 +140,4 @@ class Lowered(NamedTuple):
     conditions: list[PythonCall]  # They change nothing, and say whether it can run now.
     result: Any
     registers: int
+    by_item: Register | None  # The sequence of what has one row for each item of the batch.

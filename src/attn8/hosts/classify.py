@@ -43,11 +43,14 @@ def blocks_among(modules: dict[str, nn.Module], roles: dict[str, Role]) -> list[
             parts = name.split(".")
             counts.update({".".join(parts[:depth]) for depth in range(len(parts) + 1)})
     root = next(iter(modules))
-    fitting = [x for x in modules if 0 < attending[x] <= _MOST_ATTENDING and multiplying[x] > 1]
+    fitting = [x for x in modules if attending[x] and multiplying[x] > 1]
     items = [
         x for x in fitting if isinstance(modules.get(x.rpartition(".")[0]), _LISTS) and x != root
     ]
-    return items or [root] * (root in fitting)
+    # Code that cannot be read counts as attending, and a block of diffusers has much of it.
+    holders = {x.rsplit(".", depth)[0] for x in items for depth in range(1, x.count(".") + 1)}
+    items = [x for x in items if attending[x] <= _MOST_ATTENDING or x not in holders]
+    return items or [root] * (root in fitting and attending[root] <= _MOST_ATTENDING)
 
 
 def as_block(role: Role | None) -> Role:

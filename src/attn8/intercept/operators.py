@@ -42,7 +42,7 @@ _SPELLINGS |= {
     "index": "getitem __getitem__",
     "neg": "neg __neg__",
     "join": "cat concat stack",
-    "split": "chunk split unbind",
+    "split": "chunk split split_with_sizes unbind",
     "expand": "expand",
     "pow": "pow __pow__ square",
     **{name: name for name in ("sqrt", "rsqrt", "sigmoid", "silu", "gelu", "relu")},

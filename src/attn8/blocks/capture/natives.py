@@ -173,6 +173,8 @@ def _call_method(reader: Reader, function: Any, /, *args: Any, **kwargs: Any) ->
         return True if name == "__eq__" and args[0] is args[1] else NotImplemented
     if owner is types.MappingProxyType and name == "__len__":
         return ask(reader, len, *args)
+    if owner is types.MappingProxyType and name == "keys":  # As of a signature's parameters.
+        return dict.fromkeys(ask(reader, tuple, *args)).keys()
     if owner not in containers.BASES or not args or type(args[0]) is not Proxy:
         _refuse(function)
     if owner is dict and name in ("__getitem__", "get", "__contains__", "__len__"):

@@ -105,11 +105,26 @@ def _narrow(recorder: Recorder, input: Any, axis: int, part: slice) -> Traced:
     ):
         memory = recorder.traced(input).memory
         return Traced(recorder.node(input), memory, memory.writes)
+    if isinstance(shape[axis], Symbolic):
+        return _some_tokens(recorder, input, axis, part)
     kept = range(_channels(shape, axis))[part]
     if kept.step < 0:
         raise UnfusableError(MISMATCH)
     narrower = *shape[:axis], len(kept), *shape[axis + 1 :]
     return recorder.view("slice", input, axis, kept.start, kept.step, shape=narrower)
+
+
+def _some_tokens(recorder: Recorder, input: Any, axis: int, part: slice) -> Traced:
+    """The first or the last, as many as an argument has. Joint attention parts its streams so."""
+    shape, sizes, start = recorder.node(input).shape, recorder.sizes, part.start or 0
+    bound = start or part.stop
+    if part.step not in (None, 1) or not isinstance(bound, Symbolic) or (start and part.stop):
+        raise UnfusableError(MIXES_TOKENS)
+    count = sizes.as_sequence(sizes.compute("sub", shape[axis], start) if start else bound)
+    if count is None or not sizes.compare("gt", bound, 0):
+        raise UnfusableError(MIXES_TOKENS)
+    narrower = *shape[:axis], count, *shape[axis + 1 :]
+    return recorder.view("slice", input, axis, start, 1, shape=narrower)
 
 
 def _select(recorder: Recorder, input: Any, axis: int, index: int) -> Traced:
@@ -138,6 +153,10 @@ def _index(recorder: Recorder, input: Any, index: Any) -> Traced:
 def _split(recorder: Recorder, input: Any, split_size: Any, dim: int = 0) -> tuple[Traced, ...]:
     shape = recorder.node(input).shape
     axis = _axis(dim, len(shape))
+    if isinstance(shape[axis], Symbolic) and isinstance(split_size, tuple | list):
+        first, second = split_size
+        recorder.sizes.require_equal(recorder.sizes.compute("add", first, second), shape[axis])
+        return tuple(_narrow(recorder, input, axis, x) for x in (slice(first), slice(first, None)))
     whole = _channels(shape, axis)
     if isinstance(split_size, int):
         split_size = [min(split_size, whole - x) for x in range(0, whole, split_size)]
@@ -163,10 +182,19 @@ def _cat(recorder: Recorder, tensors: Any, dim: int = 0) -> Traced:
     axis = _axis(dim, len(shape))
     if len({(x.shape[:axis], x.shape[axis + 1 :]) for x in nodes}) != 1:
         raise UnfusableError("it joins other tokens")
-    joined = *shape[:axis], sum(_channels(x.shape, axis) for x in nodes), *shape[axis + 1 :]
+    sizes = [x.shape[axis] for x in nodes]
+    if all(isinstance(x, Symbolic) for x in sizes):
+        total = functools.reduce(functools.partial(recorder.sizes.compute, "add"), sizes)
+    else:
+        total = sum(_channels(x.shape, axis) for x in nodes)
+    joined = *shape[:axis], total, *shape[axis + 1 :]
     dtypes: list[Any] = [x.dtype for x in nodes]
     dtype = functools.reduce(torch.promote_types, dtypes)
     return recorder.new("cat", nodes, axis, shape=joined, dtype=dtype)
+
+
+def _stack(recorder: Recorder, tensors: Any, dim: int = 0) -> Traced:
+    return _cat(recorder, [_unsqueeze(recorder, x, dim) for x in tensors], dim)
 
 
 RULES: dict[str, Rule] = {
@@ -181,8 +209,10 @@ RULES: dict[str, Rule] = {
     "swapaxes": transpose,
     "__getitem__": _index,
     "split": _split,
+    "split_with_sizes": _split,
     "chunk": _chunk,
     "unbind": _unbind,
     "cat": _cat,
     "concat": _cat,
+    "stack": _stack,
 }

@@ -28,24 +28,43 @@ class Sizes:
         self._sequences: list[str] = []  # The names of the counts of tokens.
         self._conditions: dict[str, None] = {}
         self._lengths: dict[str, tuple[Dim, Dim | None]] = {}  # The least, and that of its masks.
+        self._tables: dict[str, Dim | None] = {}  # Counts of rows, with the tokens that they fit.
+        self._hidden_width = 0
 
     def shape_of(self, x: Tensor, number: int) -> Shape:
         """Of an argument. The hidden states must come first."""
         is_rows, shape = x.ndim == 3 and x.is_floating_point(), list[Dim]()
+        self._hidden_width = self._hidden_width or x.shape[-1]
+        is_table = x.ndim == 2 and x.is_floating_point() and not self._looks_like_a_mask(*x.shape)
         for axis, size in enumerate(x.shape):
             place, name = f"shapes[{number}][{axis}]", f"size{len(self._given)}"
             if axis == 0 and (is_rows or x.ndim == 4):
                 name = self._shared([BATCH], place, size) or name
+            elif axis == 0 and is_table:
+                if (shared := self._shared([BATCH], place, size)) is None:
+                    self._tables[name] = None
+                name = shared or name
             elif axis == 1 and is_rows:
                 name = self._shared(self._sequences or [TOKENS], place, size) or name
                 self._sequences += [name] * (name not in self._sequences)
-            is_fixed = (is_rows and axis == 2) or (x.ndim == 4 and axis == 1)
+            is_fixed = (is_rows and axis == 2) or ((x.ndim == 4 or is_table) and axis == 1)
             if is_fixed or (axis == 0 and name != BATCH and size == 1 and x.ndim > 2):
                 self._conditions[f"{place} == {size}"] = None
                 shape.append(size)
             else:
                 shape.append(self._named(name, place, size))
         return tuple(shape)
+
+    def _looks_like_a_mask(self, rows: int, columns: int) -> bool:
+        """Or else the columns are channels. A wrong guess leaves the block unfused, and no more."""
+        counts = [self._given[name] for name in self._sequences]
+        is_by_key = columns in counts and columns != self._hidden_width
+        return is_by_key and (rows in (self._given[BATCH], columns) or rows == counts[0])
+
+    def as_sequence(self, dim: Dim) -> Dim | None:
+        """The count of an argument's tokens that this is equal to."""
+        counts = (Symbolic((name,)) for name in self._sequences)
+        return next((x for x in counts if self.compare("eq", x, dim)), None)
 
     def _shared(self, names: list[str], place: str, size: int) -> str | None:
         """The first that has this size. A call in which they are otherwise is captured anew."""
@@ -118,9 +137,12 @@ class Sizes:
             self._expect(str(length), other)
             return length
         if self.value(first) < self.value(second) or (
-            self.value(first) == self.value(second) and isinstance(second, int)
+            self.value(first) == self.value(second)
+            and (isinstance(second, int) or str(first) in self._tables)
         ):
             first, second = second, first
+        if str(second) in self._tables and self.value(second) > 1:
+            self._tables[str(second)] = first
         fits = self.value(second) in (1, self.value(first))
         self._conditions[f"{second} {'in' if fits else 'not in'} (1, {first})"] = None
         if not fits:
@@ -162,6 +184,7 @@ class Sizes:
         yield self._with_lengths(given)
 
     def _with_lengths(self, values: dict[str, int]) -> dict[str, int]:
+        values = values | {k: evaluated(x, values) for k, x in self._tables.items() if x}
         return values | {
             name: evaluated(least, values) + 2 if known is None else evaluated(known, values)
             for name, (least, known) in self._lengths.items()

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import torch
+
 from attn8.blocks import calls
 from attn8.blocks.capture.reshaping import MIXES_TOKENS
 from attn8.blocks.errors import UnfusableError
 from attn8.blocks.graph import BATCH, TOKENS, Dim, Graph, Node, Shape, Symbolic, map_nest, product
 from attn8.blocks.steps import (
+    ALL_TOKENS,
     LinearOperands,
     Lowered,
     Operand,
@@ -39,6 +42,7 @@ class Lowering:
         self._values: dict[Node, Value] = {}  # Those that steps can read.
         self._calls: dict[Node, list[Register]] = {}
         self._sequences: dict[Dim, Register] = {}
+        self._spread: dict[tuple[Slot, Register | None], Slot] = {}  # To other tokens.
 
     def run(self) -> Lowered:
         for node in self._graph.nodes:
@@ -51,7 +55,9 @@ class Lowering:
             if value is not None:
                 self._values[node] = value
         result = self._exported(self._graph.result)
-        return Lowered(self._items, self._conditions, result, self._registers)
+        return Lowered(
+            self._items, self._conditions, result, self._registers, self._sequences.get(1)
+        )
 
     def _value(self, x: Node | float) -> Value:
         if not isinstance(x, Node):
@@ -73,6 +79,13 @@ class Lowering:
             and shape[0] in (_BATCH, 1)
         ):
             slot = Slot(width, self._sequences.setdefault(shape[1], register), register)
+        elif node.op == "input" and node.dtype in DTYPES and len(shape) == 2 and shape[1] == width:
+            # A row for each item of the batch counts as one token. Any other is one for each token.
+            is_by_item = shape[0] == _BATCH
+            rows = self._rows_from(calls.as_rows, register, int(is_by_item))
+            slot = Slot(
+                width, self._sequences.setdefault(1 if is_by_item else shape[0], rows), rows
+            )
         else:
             raise UnfusableError("it computes with a tensor that is no row for each token")
         return Value.dense(slot, shape)
@@ -90,6 +103,8 @@ class Lowering:
         self, op: str, shape: Shape, *values: Value, number: float = 0.0, out: Value | None = None
     ) -> Value:
         """One step over values that broadcast to the shape. It writes to `out`, or a new slot."""
+        if op != "copy" or len({x.slot.sequence for x in values} - {None}) > 1:
+            values = tuple(self._readable(x, shape, values) for x in values)
         sequences = {x.slot.sequence for x in values} - {None}
         wide = [axis for axis, dim in enumerate(shape) if isinstance(dim, int) and dim > 1]
         if len(sequences) > 1 or not width_of(shape):
@@ -99,12 +114,12 @@ class Lowering:
 
         def operand(value: Value) -> Operand:
             axes = ((1, 0),) * (len(shape) - len(value.axes)) + value.axes
-            for axis, dim in zip(axes, shape, strict=True):
-                if axis[0] != 1 and isinstance(axis, str) == isinstance(dim, int):
+            for axis, own in zip(axes, Value.dense(value.slot, shape).axes, strict=True):
+                if axis[0] != 1 and str in (type(axis), type(own)) and axis != own:
                     raise UnfusableError("it combines tensors of other tokens")
             strides = [int(axes[i][1]) if axes[i][0] != 1 else 0 for i in wide]
             *_, group_stride, stride = 0, 1, *strides
-            if stride > 1 or len(wide) > 2:
+            if len(wide) > 2:
                 raise UnfusableError("it computes on channels that lie apart")
             return Operand(value.slot, value.offset, group_stride if len(wide) == 2 else 0, stride)
 
@@ -114,6 +129,34 @@ class Lowering:
         inputs = tuple(map(operand, values))
         self._items.append(Step(op, operand(out), inputs, groups, width, number))
         return out
+
+    def _readable(self, value: Value, shape: Shape, others: tuple[Value, ...]) -> Value:
+        """With its channels side by side, and with a row for each token of the result."""
+        strides = [x[1] for x in value.axes if not isinstance(x, str) and x[0] > 1]
+        sequences = {x.slot.sequence for x in others} - {None}
+        wanted = next((self._sequences[x] for x in shape if x in self._sequences and x != 1), None)
+        is_spread = len(sequences) > 1 and value.slot.sequence not in (None, wanted) and wanted
+        is_a_part = value.slot.width != width_of(own := self._shape_of(value))
+        if strides[-1:] > [1] or (is_spread and is_a_part):
+            value = self._each("copy", own, value)
+        if not is_spread:
+            return value
+        if (key := (value.slot, wanted)) not in self._spread:
+            rows = self._rows_from(calls.for_each_token, self._rows(value.slot), wanted)
+            self._spread[key] = Slot(value.slot.width, wanted, rows)
+        return value._replace(slot=self._spread[key])
+
+    def _shape_of(self, value: Value) -> Shape:
+        tokens = next((x for x, own in self._sequences.items() if own == value.slot.sequence), 1)
+        dims = {BATCH: _BATCH, TOKENS: tokens, ALL_TOKENS: product((_BATCH, tokens))}
+        return tuple(dims[x] if isinstance(x, str) else x[0] for x in value.axes)
+
+    def _rows(self, slot: Slot) -> Register | View:
+        """As a tensor of [batch, tokens, width]."""
+        return slot.source or View(Value(slot, (BATCH, TOKENS, (slot.width, 1))), torch.float32)
+
+    def _rows_from(self, function: Any, *arguments: Any) -> Register:
+        return self._call(function, arguments, 1, has_effects=False)[0]
 
     def _dense(self, node: Node) -> Value:
         value = self._value(node)
@@ -129,13 +172,17 @@ class Lowering:
         value = self._value(node)
         if value.slot.sequence is None or node.dtype is None:
             raise UnfusableError("it hands on what it has computed from weights alone")
-        own = self._each("copy", node.shape, value) if value.slot.source else value
-        return View(own, node.dtype)
+        is_foreign = value.slot.source and value.slot.own_dtype != node.dtype
+        return View(self._each("copy", node.shape, value) if is_foreign else value, node.dtype)
 
-    def _call(self, function: Any, arguments: Any, results: int) -> list[Register]:
+    def _call(
+        self, function: Any, arguments: Any, results: int, has_effects: bool = True
+    ) -> list[Register]:
         registers = [Register(self._registers + place) for place in range(results)]
         self._registers += results
-        self._items.append(PythonCall(function, self._exported(tuple(arguments)), registers))
+        self._items.append(
+            PythonCall(function, self._exported(tuple(arguments)), registers, has_effects)
+        )
         return registers
 
     def _lower_input(self, node: Node, place: int) -> None:
@@ -157,7 +204,11 @@ class Lowering:
         value = self._value(x)
         return value._replace(axes=tuple(value.axes[axis] for axis in order))
 
-    def _lower_slice(self, node: Node, x: Node, axis: int, start: int, step: int) -> Value:
+    def _lower_slice(self, node: Node, x: Node, axis: int, start: Any, step: int) -> Value:
+        if isinstance(count := node.shape[axis], Symbolic):
+            value, like = self._with_tokens_at(axis, x), self._sequence_of(count)
+            rows = self._rows_from(calls.some_tokens, self._rows(value.slot), like, start != 0)
+            return value._replace(slot=Slot(value.slot.width, like, rows))
         return self._value(x).narrowed(axis, start, width_of(node.shape[axis : axis + 1]), step)
 
     def _lower_reshape(self, node: Node, x: Node) -> Value:
@@ -171,6 +222,8 @@ class Lowering:
         return Value.dense(value.slot, node.shape, value.offset)
 
     def _lower_cat(self, node: Node, parts: list[Node], axis: int) -> Value:
+        if isinstance(node.shape[axis], Symbolic):
+            return self._joined_tokens(node, parts, axis)
         parts = [x for x in parts if x.shape[axis]]
         out, start = self._new(node.shape, self._value(parts[0]).slot.sequence), 0
         for part in parts:
@@ -178,6 +231,25 @@ class Lowering:
             self._each("copy", part.shape, value, out=out.narrowed(axis, start, size))
             start += size
         return out
+
+    def _with_tokens_at(self, axis: int, node: Node) -> Value:
+        value = self._value(node)
+        if not axis or (value.axes[0], value.axes[axis]) != (BATCH, TOKENS) or len(node.shape) < 3:
+            raise UnfusableError(MIXES_TOKENS)
+        return value
+
+    def _sequence_of(self, count: Dim) -> Register:
+        inputs = (x for x in self._graph.nodes if x.op == "input" and x.shape[1:2] == (count,))
+        return self._sequences.setdefault(count, self._held[next(inputs)])
+
+    def _joined_tokens(self, node: Node, parts: list[Node], axis: int) -> Value:
+        for part in parts:
+            self._with_tokens_at(axis, part)
+        rows, count = self._rows_from(calls.joined_tokens, parts, axis), node.shape[axis]
+        slot = Slot(width_of(node.shape), self._sequences.setdefault(count, rows), rows, node.dtype)
+        others = [*node.shape[:axis], *node.shape[axis + 1 :]]
+        batch, tokens, *rest = Value.dense(slot, (others[0], count, *others[1:])).axes
+        return Value(slot, (batch, *rest[: axis - 1], tokens, *rest[axis - 1 :]))
 
     def _lower_linear(
         self, node: Node, x: Node, weight: Node, bias: Node | None, transposed: bool, setting: Node

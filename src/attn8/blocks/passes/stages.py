@@ -21,12 +21,13 @@ from attn8.blocks.steps import (
 
 
 def in_stages(lowered: Lowered) -> Program:
-    items, conditions, result, registers = lowered
+    items, conditions, result, registers, _ = lowered
     constants = [x for x in items if isinstance(x, Step) and x.sequence is None]
     items = [x for x in items if x not in constants]
     runs = [list(x) for _, x in groupby(items, lambda x: x.sequence if isinstance(x, Step) else x)]
     arguments = [x.arguments for x in items if isinstance(x, PythonCall)]
-    wanted = [(x.value.slot, x.dtype) for x in items_in(View, [result, arguments])]
+    views = items_in(View, [result, arguments])
+    wanted = [(x.value.slot, x.dtype) for x in views if not x.value.slot.source]
     for run in (x for x in runs if isinstance(x[0], Step)):
         wanted += [(slot, torch.float32) for slot in _read_from_elsewhere(run) if not slot.source]
     stored = {key: Register(registers + i) for i, key in enumerate(dict.fromkeys(wanted))}
