@@ -20,7 +20,7 @@ constexpr int kMostPartsPerThread = 8;
 // Reading the weights costs about as much as multiplying them with this many tokens.
 constexpr int kTokensPerRead = 8;
 // Under this many products, or floats to pack, a second thread costs more than it saves.
-constexpr int64_t kFewestProductsToShare = 1 << 15, kFewestFloatsToShare = 1 << 15;
+constexpr int64_t kFewestProductsToShare = 1 << 15, kFewestFloatsToShare = 3 << 12;
 constexpr int kWidenedAtOnce = 32;
 // A slice is loud if it has this many times the energy of most, of which there must be enough.
 constexpr float kLoudEnergy = 4;

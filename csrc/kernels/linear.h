@@ -119,7 +119,11 @@ template <class C, int kRows, bool kStreams>
       unrolled<kRunWords / 4>([&](auto i) __attribute__((always_inline)) {
         add_words<C, kRows, kStreams>(sums, tile, word + 4 * i, words + 4 * i);
       });
-      each([&](int r, int v) { totals[r][v] += C::widened(sums[r][v], splat(runs[r].factors)); });
+      Ints factors;
+      each([&](int r, int v) {
+        if (v == 0) factors = splat(runs[r].factors);
+        totals[r][v] += C::widened(sums[r][v], factors);
+      });
     } else {
       add_words<C, kRows, kStreams>(totals, tile, word, words);
     }
@@ -136,96 +140,97 @@ template <class C, bool kStreams, int kRows = kTileRows>
   if constexpr (kRows > 1) multiply_rows<C, kStreams, kRows - 1>(tile, rows);
 }
 
-// What turns a panel's sums into outputs.
-struct PanelScales {
-  Floats steps[kPanelVectors], bias[kPanelVectors];
+// Up to kPanel outputs. Past its last band, it repeats the first.
+struct Panel {
+  Panel(const LinearBlock& block, int64_t first)
+      : first(first), outputs(std::min<int64_t>(kPanel, block.last - first)) {
+    for (int band = 0; band < kPanelBands; ++band)
+      bands[band] = block.weights->row(at(band * kBand));
+  }
+  int64_t at(int column) const { return first + (column < outputs ? column : 0); }
+
   int64_t first;
   int outputs;
+  const int32_t* bands[kPanelBands];
 };
 
-template <Dtype kDtype>
-[[gnu::always_inline]] inline void write_group(const LinearBlock& block, const PanelScales panel,
-                                               const int32_t* sums, int first_row, int rows) {
-  constexpr int kSize = size_of(kDtype);
-  const PackedTokens tokens = block.tokens;
-  const Matrix out = block.out.from(0, panel.first);
-  const auto product = [&](int r, int v) {
-    const Words sum = Words(load(sums + r * kPanel + v * kLanes)) + tokens.starts[first_row + r];
-    return to_floats(Ints(sum)) * tokens.steps[first_row + r];
-  };
-  if (tokens.planes == 1 && !block.offsets && panel.outputs == kPanel) {
-    for (int r = 0; r < rows; ++r) {
-      Floats values[kPanelVectors];
-      for (int v = 0; v < kPanelVectors; ++v)
-        values[v] = product(r, v) * panel.steps[v] + panel.bias[v];
-      for (int v = 0; v < kPanelVectors; ++v)
-        encode<kDtype>(out.at(first_row + r) + v * kLanes * kSize, values[v]);
-    }
-    return;
+// Scales a group's sums to outputs. The bias is the panel's.
+template <Dtype kDtype, int kPlanes>
+[[gnu::always_inline]] inline void write_group(const LinearBlock& block, const Panel& panel,
+                                               const float* bias, const int32_t* sums,
+                                               int first_row, int rows) {
+  const int32_t* const starts = block.tokens.starts + first_row;
+  const float* const token_steps = block.tokens.steps + first_row;
+  const float* const offsets = block.offsets;
+  const int outputs = panel.outputs, first_token = first_row / kPlanes;
+  const Matrix out = block.out.from(first_token, panel.first);
+  Floats steps[kPanelVectors], biases[kPanelVectors];
+  for (int v = 0; v < kPanelVectors; ++v) {
+    steps[v] = load(block.weights->steps + panel.at(v * kLanes)),
+    biases[v] = load(bias + v * kLanes);
   }
-  for (int r = 0; r < rows; r += tokens.planes) {
-    const int token = (first_row + r) / tokens.planes;
-    const float offset = block.offsets ? block.offsets[token] : 0;
-    alignas(64) float values[kPanel];
+  const auto product = [&](int r, int v) {
+    return to_floats(Ints(Words(load(sums + r * kPanel + v * kLanes)) + starts[r])) *
+           token_steps[r];
+  };
+  for (int r = 0; r < rows; r += kPlanes) {
+    Floats values[kPanelVectors];
     for (int v = 0; v < kPanelVectors; ++v) {
-      const Floats sum = tokens.planes == 1 ? product(r, v) : product(r, v) + product(r + 1, v);
-      store(values + v * kLanes, sum * panel.steps[v] + (panel.bias[v] + offset));
+      const Floats sum = kPlanes == 1 ? product(r, v) : product(r, v) + product(r + 1, v);
+      values[v] = sum * steps[v] + biases[v];
     }
-    write_row(values, panel.outputs, out.from(token));
+    for (int v = 0; offsets && v < kPanelVectors; ++v)
+      values[v] += offsets[first_token + r / kPlanes];
+    char tail[kPanel * size_of(kDtype)];
+    char* const to = outputs == kPanel ? out.at(r / kPlanes) : tail;
+    for (int v = 0; v < kPanelVectors; ++v)
+      encode<kDtype>(to + v * kLanes * size_of(kDtype), values[v]);
+    if (outputs < kPanel) std::memcpy(out.at(r / kPlanes), tail, outputs * size_of(kDtype));
   }
 }
 
-template <class C, Dtype kDtype>
-void multiply_panel(const LinearBlock& block, int64_t first) {
-  constexpr int kGroup = C::kLinearGroup, kSliceBytes = kSlice * kBand;
-  const CodedMatrix& weights = *block.weights;
-  const PackedTokens& tokens = block.tokens;
-  const int slices = weights.slices, first_row = block.first_token * tokens.planes;
-  const int rows = block.last_token * tokens.planes - first_row, groups = ceil_div(rows, kGroup);
-  // Past the last output, a panel repeats its first.
-  const auto column = [&](int64_t start, int i) {
-    return start + i < block.last ? start + i : start;
-  };
-
-  PanelScales panel{{}, {}, first, static_cast<int>(std::min<int64_t>(kPanel, block.last - first))};
-  alignas(64) float bias[kMaxPanel] = {};
-  if (block.bias) decode_row(block.bias.from(0, first), 0, panel.outputs, bias);
-  for (int v = 0; v < kPanelVectors; ++v) {
-    panel.steps[v] = load(weights.steps + column(first, v * kLanes));
-    panel.bias[v] = load(bias + v * kLanes);
-  }
-
+template <class C, Dtype kDtype, int kPlanes>
+void multiply_panels(const LinearBlock block) {
+  constexpr int kGroup = C::kLinearGroup, kBandSliceWords = kSliceWords * kBand;
+  const int slices = block.weights->slices;
   const int depth = ceil_div(slices, ceil_div(slices, kMostSlicesAtOnce));
-  for (int slice = 0; slice < slices; slice += depth) {
-    ProductTile tile{};
-    tile.slices = std::min(depth, slices - slice), tile.is_first = slice == 0;
-    const auto band_at = [&](int64_t start, int band, int64_t slice) {
-      return weights.row(column(start, band * kBand)) + slice * kSliceWords * kBand;
-    };
-    for (int band = 0; band < kPanelBands; ++band) tile.weights[band] = band_at(first, band, slice);
-    const bool is_last = slice + depth >= slices;
-    const int64_t next = is_last && first + kPanel < block.last ? first + kPanel : first;
-    const int next_slice = is_last ? (next == first ? slice : 0) : slice + depth;
-    const bool streams = groups < kFewestGroups;
-    const int turns = streams ? groups : groups / kPanelBands;
-    const int64_t share = tile.slices * kSliceBytes / turns;
-    tile.ahead_step = ceil_div(4 * kBand * (streams ? 1 : kFewestGroups / kPanelBands), turns);
-    for (int g = 0; g < groups; ++g) {
-      const int row = first_row + g * kGroup, own = std::min(kGroup, rows - g * kGroup);
-      const int64_t item = int64_t{row} * slices + slice * kGroup;
-      tile.words = tokens.words + item * kSliceWords;
-      tile.runs = tokens.runs + item;
-      tile.sums = block.work + (depth < slices ? g * kGroup * kPanel : 0);
-      tile.out = block.out.at(row / tokens.planes, first), tile.out_stride = block.out.row_stride;
-      if (streams) {
-        tile.ahead = 4 * (band_at(next, 0, next_slice) - tile.weights[0]) + g * share;
-        multiply_rows<C, true>(tile, own);
-      } else {
-        tile.ahead = reinterpret_cast<uintptr_t>(band_at(next, g % kPanelBands, next_slice)) +
-                     g / kPanelBands % turns * share;
-        multiply_rows<C, false>(tile, own);
+  const int first_row = block.first_token * kPlanes, last_row = block.last_token * kPlanes;
+  const int groups = ceil_div(last_row - first_row, kGroup);
+  const bool streams = groups < kFewestGroups;
+  const int turns = streams ? groups : groups / kPanelBands;
+  const int64_t bytes_per_turn = 4 * depth * kBandSliceWords / turns;
+  ProductTile tile;
+  tile.ahead_step = ceil_div(4 * kBand * (streams ? 1 : kFewestGroups / kPanelBands), turns);
+  tile.out_stride = block.out.row_stride;
+  alignas(64) float bias[kMaxPanel] = {};
+
+  for (int64_t first = block.first; first < block.last; first += kPanel) {
+    const Panel panel(block, first);
+    if (block.bias) decode_row(block.bias.from(0, first), 0, panel.outputs, bias);
+    for (int slice = 0; slice < slices; slice += depth) {
+      const bool is_last = slice + depth >= slices;
+      const Panel next =
+          is_last && first + kPanel < block.last ? Panel(block, first + kPanel) : panel;
+      const int next_words = is_last ? 0 : (slice + depth) * kBandSliceWords;
+      tile.slices = std::min(depth, slices - slice), tile.is_first = slice == 0;
+      for (int i = 0; i < kPanelBands; ++i)
+        tile.weights[i] = panel.bands[i] + slice * kBandSliceWords;
+      for (int row = first_row, g = 0; row < last_row; row += kGroup, ++g) {
+        const int rows = std::min(kGroup, last_row - row);
+        const int64_t item = int64_t{row} * slices + slice * kGroup;
+        tile.words = block.tokens.words + item * kSliceWords, tile.runs = block.tokens.runs + item;
+        tile.sums = block.work + (depth < slices ? g * kGroup * kPanel : 0);
+        tile.out = block.out.at(row / kPlanes, first);
+        if (streams) {
+          tile.ahead = 4 * (next.bands[0] + next_words - tile.weights[0]) + g * bytes_per_turn;
+          multiply_rows<C, true>(tile, rows);
+        } else {
+          tile.ahead = reinterpret_cast<uintptr_t>(next.bands[g % kPanelBands] + next_words) +
+                       std::min(g / kPanelBands, turns - 1) * bytes_per_turn;
+          multiply_rows<C, false>(tile, rows);
+        }
+        if (is_last) write_group<kDtype, kPlanes>(block, panel, bias, tile.sums, row, rows);
       }
-      if (is_last) write_group<kDtype>(block, panel, tile.sums, row, own);
     }
   }
 }
@@ -233,9 +238,8 @@ void multiply_panel(const LinearBlock& block, int64_t first) {
 template <class C>
 void multiply_linear(const LinearBlock& block) {
   with_float_type(block.out.dtype, [&]<Dtype kDtype>() {
-    for (int64_t first = block.first; first < block.last; first += kPanel) {
-      multiply_panel<C, kDtype>(block, first);
-    }
+    if (block.tokens.planes == 1) return multiply_panels<C, kDtype, 1>(block);
+    multiply_panels<C, kDtype, 2>(block);
   });
 }
 

@@ -20,9 +20,13 @@ MODELS = {
     "bert": lambda: transformers.BertModel(
         transformers.BertConfig(**SIZES, num_attention_heads=2, initializer_range=0.1), False
     ),
-    "llama": lambda: transformers.LlamaModel(
+    "llama": lambda key_heads=4: transformers.LlamaModel(
         transformers.LlamaConfig(
-            **SIZES, num_attention_heads=4, num_key_value_heads=2, head_dim=64, use_cache=False
+            **SIZES,
+            num_attention_heads=4,
+            num_key_value_heads=key_heads,
+            head_dim=64,
+            use_cache=False,
         )
     ),
 }
@@ -62,6 +66,15 @@ def test_it_gives_the_bits_and_the_record_of_a_call_from_python(kind, padded, ba
         got, *rest = run(model, ids, mask)
         assert (torch.equal(got, want), was_python, *rest) == (True, True, calls, False)
     assert attn8.stats(model).low_precision == 4
+
+
+def test_heads_share_their_keys():
+    model = attn8.apply(MODELS["llama"](2).eval(), linear=True, backend="cpu")
+    ids = torch.randint(99, (2, 70))
+    with staged():
+        want, calls, _ = run(model, ids)
+    got, *rest = run(model, ids)
+    assert (torch.equal(got, want), *rest) == (True, calls, False)
 
 
 def test_a_mask_whose_last_row_differs_is_read_whole():

@@ -68,8 +68,11 @@ def listings():
 
 def inner_loop(listing, function, codec, product):
     """The branch-free loop with the most products, or else the shortest that has some."""
+    name = rf"{function}<[\w:() ]*::{codec}(, 6, false)?>"
+    if (function, codec) == ("multiply_tile", "AmxInt8"):
+        name = "AmxInt8::multiply_group<false>"
     body = re.search(
-        rf"^\w+ <void [^\n<]*::{function}<[\w:() ]*::{codec}>[^\n]*>:\n(.*?)\n\n",
+        rf"^\w+ <void [^\n<]*::{name}[^\n]*>:\n(.*?)\n\n",
         listing,
         re.M | re.S,
     )[1]
@@ -105,8 +108,8 @@ def cycles(instructions, cpu):
     [
         pytest.param(function, *loop, id=f"{loop[0]}-{function}")
         for loop in LOOPS
-        for function in ("multiply_scores", "accumulate", "multiply_slices")
-        if "Int8" in loop[0] or function != "multiply_slices"  # Linear layers have no 16 bits.
+        for function in ("multiply_scores", "accumulate", "multiply_tile")
+        if "Int8" in loop[0] or function != "multiply_tile"  # Linear layers have no 16 bits.
     ],
 )
 def test_inner_loop_spills_nothing_and_runs_near_its_port_limit(
