@@ -8,11 +8,12 @@ namespace attn8 {
 // Blocks of tokens and of outputs start at multiples of these, which whole register tiles fill.
 constexpr int kTokenAlign = 96, kMaxPanel = 64;
 
-// Of one slice of one token, where products are summed in 16 bits. Each word has two halves.
-struct SliceRuns {
-  int32_t starts[kSliceWords / kRunWords];  // They cancel the offset of the weights' codes.
-  int32_t factors;                          // The slice's step, in those of its row.
+// Of one run of one token, where products are summed in 16 bits. Each word has two halves.
+struct TokenRun {
+  int32_t start;   // Cancels the offset of the weights' codes.
+  int32_t factor;  // Its slice's step, in those of its row.
 };
+constexpr int kSliceRuns = kSliceWords / kRunWords;
 
 // What predicts the noise on a token's outputs. Both are after the gains.
 struct TokenGrain {
@@ -24,7 +25,7 @@ struct TokenGrain {
 struct PackedTokens {
   int planes;
   int32_t* words;      // [group][slice][row][kSliceWords]
-  SliceRuns* runs;     // [group][slice][row]
+  TokenRun* runs;      // [group][run][row]
   int32_t* starts;     // [row]: cancels the offset of the weights' codes, unless the runs do.
   float* steps;        // [row]: NaN for a token that is not finite.
   TokenGrain* grains;  // [token]

@@ -18,7 +18,9 @@ constexpr int64_t kFewestFloatsToShare = 1 << 13;
 constexpr int kSpareFloats = 3 * kRowAlign;
 
 // Short sequences go together, up to about so many tokens.
-constexpr int64_t kTokensPerTask = 192, kSharedTokens = 768;
+constexpr int64_t kTokensPerTask = 192, kSharedTokens = 2048;
+// A thread keeps this much of the sequences' rows for its next call.
+constexpr int64_t kMostKeptBytes = 16 << 20;
 
 bool is_attention(const Step& step) { return step.op == Op::kAttend; }
 
@@ -206,9 +208,10 @@ void Stage::run_sequences(const Call& call, int64_t first_item, int64_t items,
       float* const of_sequence = all.rows[kOfSequence] + start * sizes_[kOfSequence];
       run_tile({call, all.first + start, count, {rows.data(), nullptr, of_sequence}}, steps, own);
     });
-    if ((first += steps.size()) == steps_.end()) return;
+    if ((first += steps.size()) == steps_.end()) break;
     attend(all, *first, call.precisions.empty() ? nullptr : precision++, threads);
   }
+  if (own_rows.bytes() > kMostKeptBytes) own_rows.release();
 }
 
 std::vector<TokenTensor> Stage::token_tensors(std::span<const Array> arrays, int64_t batch,
@@ -244,7 +247,7 @@ std::vector<int64_t> Stage::run(std::span<const Array> arrays, int64_t batch, in
                       suits_own_tiles(threads, batch * tokens, weights_of(steps_));
   const int64_t wanted = !attentions ? 1
                          : is_own    ? ceil_div(batch * tokens, kTokensPerTask * members) * members
-                                     : ceil_div(batch * tokens, kSharedTokens * members);
+                                     : ceil_div(batch * tokens, kSharedTokens);
   const int64_t parts = std::min(batch, wanted);
   const auto run_part = [&](int64_t part, Threads own) {
     const int64_t first = batch * part / parts;

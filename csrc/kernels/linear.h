@@ -23,7 +23,7 @@ constexpr int kFewestGroups = 4;
 struct ProductTile {
   const int32_t* weights[kPanelBands];
   const int32_t* words;
-  const SliceRuns* runs;
+  const TokenRun* runs;
   int slices;
   int32_t* sums;  // [row][kPanel]
   bool is_first;  // Or else the sums are added to.
@@ -91,7 +91,7 @@ template <class C, int kRows, bool kStreams>
 template <class C, int kRows, bool kStreams>
 [[gnu::noinline]] void multiply_tile(const ProductTile& given) {
   using Sums = typename C::Sums;
-  constexpr int kGroup = C::kLinearGroup;
+  constexpr int kGroup = C::kLinearGroup, kWordsPerTurn = kHasRuns<C> ? kRunWords : 4;
   ProductTile tile = given;
   Sums sums[kRows][kPanelVectors];
   Ints totals[kRows][kPanelVectors];
@@ -102,32 +102,32 @@ template <class C, int kRows, bool kStreams>
   each([&](int r, int v) { totals[r][v] = Ints{}; });
   if (!tile.is_first)
     each([&](int r, int v) { totals[r][v] = load(tile.sums + r * kPanel + v * kLanes); });
+  for (int r = 0; kPanelBands == 1 && r < kRows; ++r)
+    prefetch_address(tile.out, r * tile.out_stride);
   uint64_t word = 0;
+  const int32_t* words = tile.words;
+  const TokenRun* runs = tile.runs;
   do {
-    const uint64_t item = word / kSliceWords * kGroup;
-    const int32_t* const words = tile.words + item * kSliceWords + word % kSliceWords;
-    if (kRows > 1 && word < kRows * kSliceWords) {
-      for (int i = 0; i < (kHasRuns<C> ? kRunWords : 4); i += 4) {
-        prefetch_address(
-            tile.out, word / kSliceWords * tile.out_stride + (word % kSliceWords + i) * kPanel / 4);
-      }
+    // A wide panel's outputs are fetched a row for each slice.
+#pragma GCC unroll 4
+    for (int i = 0; kPanelBands > 1 && kRows > 1 && i < kWordsPerTurn; i += 4) {
+      const uint64_t row = word / kSliceWords % std::bit_ceil(unsigned{kRows});
+      prefetch_address(tile.out, row * tile.out_stride + (word % kSliceWords + i) * kPanel / 4);
     }
     if constexpr (kHasRuns<C>) {
-      const SliceRuns* const runs = tile.runs + item;
-      const uint64_t run = word % kSliceWords / kRunWords;
-      each([&](int r, int v) { sums[r][v] = Sums(splat(runs[r].starts[run])); });
+      each([&](int r, int v) { sums[r][v] = Sums(splat(runs[r].start)); });
       unrolled<kRunWords / 4>([&](auto i) __attribute__((always_inline)) {
         add_words<C, kRows, kStreams>(sums, tile, word + 4 * i, words + 4 * i);
       });
-      Ints factors;
-      each([&](int r, int v) {
-        if (v == 0) factors = splat(runs[r].factors);
-        totals[r][v] += C::widened(sums[r][v], factors);
-      });
+      each([&](int r, int v) { totals[r][v] += C::widened(sums[r][v], splat(runs[r].factor)); });
+      runs += kGroup;
     } else {
       add_words<C, kRows, kStreams>(totals, tile, word, words);
     }
-  } while ((word += kHasRuns<C> ? kRunWords : 4) < uint64_t(tile.slices) * kSliceWords);
+    word += kWordsPerTurn;
+    words = tile.words + word + (kGroup - 1) * (word / kSliceWords * kSliceWords);
+    asm("" : "+r"(words));  // Or else each load gets an index, which costs Intel a slot.
+  } while (word < uint64_t(tile.slices) * kSliceWords);
   each([&](int r, int v) { store(tile.sums + r * kPanel + v * kLanes, totals[r][v]); });
 }
 
@@ -218,7 +218,8 @@ void multiply_panels(const LinearBlock block) {
       for (int row = first_row, g = 0; row < last_row; row += kGroup, ++g) {
         const int rows = std::min(kGroup, last_row - row);
         const int64_t item = int64_t{row} * slices + slice * kGroup;
-        tile.words = block.tokens.words + item * kSliceWords, tile.runs = block.tokens.runs + item;
+        tile.words = block.tokens.words + item * kSliceWords,
+        tile.runs = block.tokens.runs + item * kSliceRuns;
         tile.sums = block.work + (depth < slices ? g * kGroup * kPanel : 0);
         tile.out = block.out.at(row / kPlanes, first);
         if (streams) {

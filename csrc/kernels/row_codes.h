@@ -188,7 +188,7 @@ template <class C>
 }
 
 // Turns each slice's least squared step into its gain.
-inline void choose_factors(SizedToken& token, int slices, SliceRuns* runs, int stride) {
+inline void choose_factors(SizedToken& token, int slices, TokenRun* runs, int stride) {
   Floats squares{};
   for (int first = 0; first < slices; first += kLanes) {
     const Ints is_coded = lanes_of(first_bits(slices - first)) & (splat(token.step) > 0);
@@ -197,8 +197,8 @@ inline void choose_factors(SizedToken& token, int slices, SliceRuns* runs, int s
     store(token.gains + first, token.gain / factors);
     squares += factors * factors;
     const Words whole = Words(round_to_ints(factors)), both = whole | whole << 16;
-    for (int i = 0; i < std::min(kLanes, slices - first); ++i)
-      runs[int64_t{first + i} * stride].factors = both[i];
+    for (int i = 0; i < std::min(kLanes, slices - first) * kSliceRuns; ++i)
+      runs[(int64_t{first} * kSliceRuns + i) * stride].factor = both[i / kSliceRuns];
   }
   token.grain.squared_step *= sum_of_lanes(squares) / slices;
 }
@@ -211,9 +211,9 @@ template <class C, bool kKeepsRest>
   using Sums = typename C::Sums;
   constexpr int kGroup = C::kLinearGroup;
   const Ints offsets = Ints(Bytes{} + kOffsetAsRead<C>), is_coded = splat(token.step) > 0;
-  const int64_t first = int64_t{row / kGroup} * slices * kGroup + row % kGroup;
-  int32_t* words = out.words + first * kSliceWords;
-  SliceRuns* runs = out.runs + first;
+  const int64_t of_group = int64_t{row / kGroup} * slices * kGroup;
+  int32_t* words = out.words + (of_group + row % kGroup) * kSliceWords;
+  TokenRun* runs = out.runs + of_group * kSliceRuns + row % kGroup;
   if constexpr (kHasRuns<C>) choose_factors(token, slices, runs, kGroup);
   const float *const gains = token.gains, row_gain = token.gain;
   float* x = token.row;
@@ -227,7 +227,8 @@ template <class C, bool kKeepsRest>
       const Sums excess = C::dot(Sums{}, offsets, codes);
       if constexpr (kHasRuns<C>) {
         const Ints starts = Ints(-sum_over_runs<1>(excess));
-        for (int i = 0; i < kLanes; i += kRunWords) runs->starts[(w + i) / kRunWords] = starts[i];
+        for (int i = 0; i < kLanes; i += kRunWords)
+          runs[(w + i) / kRunWords * kGroup].start = starts[i];
       } else {
         total -= Words(excess);
       }
@@ -236,7 +237,7 @@ template <class C, bool kKeepsRest>
       const Floats own = load(x + c);
       store(x + c, own - to_floats(round_to_ints(own * gain)) * (1 / gain[0]));
     }
-    words += kGroup * kSliceWords, runs += kGroup;
+    words += kGroup * kSliceWords, runs += kGroup * kSliceRuns;
   }
   out.starts[row] = kHasRuns<C> ? 0 : sum_of_lanes(total);
 }

@@ -14,7 +14,7 @@ bool has_signal_in(const CodedMatrix& weights, const char* out, float gain) {
   constexpr int kChunk = 6 * kRowAlign, kSize = size_of(kDtype);
   const auto signal = [&](Floats x, int64_t c) {
     const Floats root = x * (load(weights.inverse_sizes + c) * gain);
-    return min(root * root, splat(kMostSignal));
+    return min(splat(kMostSignal), root * root);  // NaN stays, and leaves the token unresolved.
   };
   double lacking = weights.header->live_outputs;
   for (int64_t first = 0; first < weights.outputs && lacking > 0; first += kChunk) {

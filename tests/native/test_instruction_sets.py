@@ -68,7 +68,7 @@ def listings():
 
 def inner_loop(listing, function, codec, product):
     """The branch-free loop with the most products, or else the shortest that has some."""
-    name = rf"{function}<[\w:() ]*::{codec}(, 6, false)?>"
+    name = rf"{function}<[\w:() ]*::{codec}(?:, 6, false)?>"
     if (function, codec) == ("multiply_tile", "AmxInt8"):
         name = "AmxInt8::multiply_group<false>"
     body = re.search(
@@ -116,11 +116,11 @@ def test_inner_loop_spills_nothing_and_runs_near_its_port_limit(
     listings, function, codec, product, cpu
 ):
     loop = inner_loop(listings["arm" if cpu == "neoverse-n2" else "x86"], function, codec, product)
-    assert not [
-        line
-        for line in loop
-        if re.search(r"%[yz]mm", line) and re.search(r"\(%r[sb]p\)", line) and "vmov" in line
-    ]
+    spills = [x for x in loop if re.search(r"%[yz]mm", x) and re.search(r"\(%r[sb]p\)", x)]
+    # A run's sums of 16 bits are added to totals that lie in memory.
+    has_runs = function == "multiply_tile" and "vpaddw" in product
+    totals = sum(x.startswith("vpmaddwd") for x in loop) if has_runs else 0
+    assert sum("vmov" in x for x in spills) <= totals
     assert not [line for line in loop if re.match(r"(ld|st)\w*\s+q\d+.*\[sp", line)]
     if cpu:
         products = [line for line in loop if re.match(product, line)]

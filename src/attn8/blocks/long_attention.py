@@ -16,7 +16,7 @@ from attn8.spec.problem import Problem
 
 Decided = tuple[Decision, Problem]
 
-# Of one sequence. A thread keeps that memory, and a longer one has left the caches anyway.
+# Of one sequence. Each thread may hold one, and a longer one has left the caches anyway.
 _MOST_FLOATS = 1 << 23
 
 
