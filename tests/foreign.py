@@ -172,7 +172,7 @@ def run_stage(isa, steps, floats, tensors, layers, weights):
 
     def of_step(op, sizes, number, places, attention, is_constant):
         numbers = _native.OPS.index(op), *sizes, number, *sum(places, ()), *attention, is_constant
-        return struct.pack("4if16i2i3?x?3x", *numbers)
+        return struct.pack("4if16i2i?B?x?3x", *numbers)
 
     request = [
         listed([of_step(*step) for step in steps]),

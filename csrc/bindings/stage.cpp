@@ -15,7 +15,7 @@ using Optional = std::optional<AnyTensor>;
 using Numbers = std::array<int, 4>;
 // The op; groups, width and index; the number; four places; what attention needs; is_constant.
 using StepTuple = std::tuple<std::string, std::array<int, 3>, float, std::array<Numbers, 4>,
-                             std::tuple<int, int, bool, bool, bool>, bool>;
+                             std::tuple<int, int, bool, uint8_t, bool>, bool>;
 // The codes, the float weights, the bias and the noise limit.
 using LayerTuple = std::tuple<Bytes, Optional, Optional, float>;
 
@@ -39,7 +39,7 @@ void make_stage(Stage* self, const std::string& isa, const std::vector<StepTuple
   std::vector<Step> steps;
   std::vector<Matrix> weights(weight_tensors.size());
   for (const auto& [name, head, number, at, attention, is_constant] : given) {
-    const auto [key_heads, mask, has_tensors, has_mask, is_causal] = attention;
+    const auto [key_heads, mask, has_tensors, masks, is_causal] = attention;
     const Step step = steps.emplace_back(Step{op_named(name),
                                               head[0],
                                               head[1],
@@ -49,7 +49,7 @@ void make_stage(Stage* self, const std::string& isa, const std::vector<StepTuple
                                               place(at[1]),
                                               place(at[2]),
                                               place(at[3]),
-                                              {key_heads, mask, has_tensors, has_mask, is_causal},
+                                              {key_heads, mask, has_tensors, masks, is_causal},
                                               is_constant});
     if (step.op == Op::kLoadWeight) {
       weights.at(step.index) = matrix_of(weight_tensors.at(step.index), 1, step.width);

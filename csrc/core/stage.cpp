@@ -8,6 +8,7 @@
 #include "core/direct.h"
 #include "core/float_mode.h"
 #include "core/schedule.h"
+#include "core/two_masks.h"
 
 namespace attn8 {
 namespace {
@@ -74,6 +75,7 @@ Stage::Stage(const Kernel& kernel, std::vector<Step> steps, std::array<int, kAre
     }
     if (step.op == Op::kAttend) {
       const int key_heads = step.attention.key_heads;
+      require(step.attention.masks <= 2);
       require(key_heads > 0 && step.out.area == kOfSequence && step.a.area == kOfSequence);
       holds(step.out, step.width), holds(step.a, step.width);
       for (const Place& x : {step.b, step.c}) {
@@ -137,6 +139,9 @@ void Stage::attend(const Tile& tile, const Step& step, const Precision* precisio
     x.data += tile.first / tokens * x.strides[0], x.shape[0] = std::min(x.shape[0], batch);
     return x;
   };
+  const auto mask = [&](int index) {
+    return precision ? without_repeated_rows(given(index)) : given(index);
+  };
   const auto& own = step.attention;
   Problem problem;
   problem.kernel = &kernel_;
@@ -144,19 +149,20 @@ void Stage::attend(const Tile& tile, const Step& step, const Precision* precisio
   problem.key.values = own.has_tensors ? given(step.index) : heads_at(step.b, own.key_heads);
   problem.value.values = own.has_tensors ? given(step.index + 1) : heads_at(step.c, own.key_heads);
   problem.scale = step.number;
-  problem.mask = own.has_mask ? given(own.mask) : Array{};
-  if (precision) problem.mask = without_repeated_rows(problem.mask);
+  problem.mask = own.masks ? mask(own.mask) : Array{};
+  if (precision) problem.precision = *precision;
   problem.right = own.is_causal ? 0 : kUnbounded;
   problem.sequences = split_sequences(problem, {}, {});
   check(problem);
   require(problem.value_width() == step.width);
   const Outputs outputs{heads_at(step.out, step.groups), {}};
-  if (precision) {
-    problem.precision = *precision;
-    attn8::run(problem, outputs, threads);
-  } else {
-    run_direct(problem, outputs, threads);
-  }
+  const Attend quantized = attn8::run;
+  const Attend exact = [](const Problem& x, const Outputs& to, Threads on) {
+    run_direct(x, to, on);
+  };
+  const Attend chosen = precision ? quantized : exact;
+  if (own.masks < 2) return chosen(problem, outputs, threads);
+  attend_with_two_masks(problem, mask(own.mask + 1), outputs, chosen, threads);
 }
 
 void Stage::run_tile(const Tile& tile, Steps steps, Threads threads) const {

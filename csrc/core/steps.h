@@ -31,7 +31,9 @@ struct Step {
   // Of attention, whose keys and values are the tensors from `index` on, or else `b` and `c`.
   struct {
     int key_heads, mask;
-    bool has_tensors, has_mask, is_causal;
+    bool has_tensors;
+    uint8_t masks;  // From the tensor `mask` on. The first of two is a bias.
+    bool is_causal;
   } attention;
   bool is_constant;  // The same for every token. These come first in a run of steps.
 };

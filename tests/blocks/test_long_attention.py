@@ -68,6 +68,16 @@ def test_it_gives_the_bits_and_the_record_of_a_call_from_python(kind, padded, ba
     assert attn8.stats(model).low_precision == 4
 
 
+def test_a_position_bias_meets_padding():
+    config = transformers.MPNetConfig(**SIZES, num_attention_heads=2, initializer_range=0.1)
+    model, ids = transformers.MPNetModel(config, False).eval(), torch.randint(2, 99, (3, 150))
+    model.encoder.relative_attention_bias.weight.normal_()
+    mask = torch.arange(150) < torch.tensor([[150], [20], [99]])
+    want = model(ids, mask)[0]
+    got, (call,), was_python = run(attn8.apply(model, linear=True, backend="cpu"), ids, mask)
+    assert (relative_error(got, want) < 0.04, call.backend, was_python) == (True, "cpu", False)
+
+
 def test_heads_share_their_keys():
     model = attn8.apply(MODELS["llama"](2).eval(), linear=True, backend="cpu")
     ids = torch.randint(99, (2, 70))

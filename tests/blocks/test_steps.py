@@ -26,7 +26,7 @@ UNARY = {
 BINARY = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div}
 OTHERS = ["mean", "normalize", "fill", "load", "load_weight", "store", "append", "linear", "attend"]
 OF_SEQUENCE = 2
-NO_ATTENTION = (0, 0, False, False, False)
+NO_ATTENTION = (0, 0, False, 0, False)
 
 
 @pytest.fixture(params=foreign.FOREIGN_ISAS or machine.runnable())
@@ -159,13 +159,31 @@ def test_attention_is_exact(run, kind):
     query, *others = x.unflatten(2, (8, 24)).transpose(1, 2).split([4, 2, 2], 1)
     others = list(torch.randn(2, 2, 2, 9, 24)) if kind == "cached" else others
     has_mask, places = kind in ("masked", "cached"), [at(24 * head, 24) for head in (8, 0, 4, 6)]
-    options = 2, 2, kind == "cached", has_mask, kind == "causal"
+    options = 2, 2, kind == "cached", int(has_mask), kind == "causal"
     own = step("attend", 24, *places, groups=4, index=3, number=0.3, attention=options)
     got = computed(run, x, 96, own, more=[mask, *(x.contiguous() for x in others)])
     want = functional.scaled_dot_product_attention(
         *(x.double() for x in (query, *others)), mask.double() if has_mask else None,
         is_causal=kind == "causal", scale=0.3, enable_gqa=True,
     )  # fmt: skip
+    assert relative_error(got, want.transpose(1, 2).flatten(2)) < 1e-5
+
+
+@pytest.mark.parametrize("tokens", [5, 150])  # All heads at once, and one after another.
+@pytest.mark.parametrize("boolean", [False, True])
+def test_a_bias_and_a_mask_are_joined(run, tokens, boolean):
+    x, bias = torch.randn(2, tokens, 8 * 8), torch.randn(1, 4, tokens, tokens).bfloat16()
+    mask = torch.randn(2, 1, tokens if boolean else 1, tokens)
+    mask = mask > 0 if boolean else mask
+    mask[0, 0, 0] = 0
+    joined = bias.float().where(mask, torch.finfo().min) if boolean else bias + mask
+    places, options = [at(8 * head, 8) for head in (8, 0, 4, 6)], (2, 2, False, 2, False)
+    own = step("attend", 8, *places, groups=4, number=0.3, attention=options)
+    want = functional.scaled_dot_product_attention(
+        *x.double().unflatten(2, (8, 8)).transpose(1, 2).split([4, 2, 2], 1), joined.double(),
+        scale=0.3, enable_gqa=True,
+    )  # fmt: skip
+    got = computed(run, x, 32, own, more=[bias, mask])
     assert relative_error(got, want.transpose(1, 2).flatten(2)) < 1e-5
 
 

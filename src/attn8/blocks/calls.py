@@ -50,14 +50,6 @@ def host_attention(
 ATTENTIONS = sdpa, written_out, host_attention
 
 
-def joined_masks(first: Tensor, *others: Tensor) -> tuple[Tensor]:
-    """The first is a bias. A boolean one hides keys as transformers does."""
-    for mask in others:
-        is_boolean = mask.dtype == torch.bool
-        first = first.where(mask, torch.finfo(first.dtype).min) if is_boolean else first + mask
-    return (first,)
-
-
 def as_rows(x: Tensor, missing_axis: int) -> tuple[Tensor]:
     return (x.unsqueeze(missing_axis),)
 

@@ -18,24 +18,28 @@ Decided = tuple[Decision, Problem]
 
 # Of one sequence. Each thread may hold one, and a longer one has left the caches anyway.
 _MOST_FLOATS = 1 << 23
+_MOST_JOINED = 1 << 21  # Of two masks, for the heads that share keys.
 
 
 def decided_for_the_kernel(program: Program, operands: list[Any], hidden: Tensor) -> list[Decided]:
     """For each step of attention. None at all, unless the CPU's kernel takes every one."""
     stage, (batch, tokens, _), found = program.parts[-1], hidden.shape, []
     if len(program.parts) > 1 or tokens * stage.sizes[OF_SEQUENCE] > _MOST_FLOATS:
-        return []  # Its cache or its masks need Python.
+        return []  # Its cache or its tables need Python.
     for step in stage.noted:
         if not isinstance(own := step.uses, AttentionOperands):
             continue
         handler = operands[own.handler.number]
         if type(handler) is not Handler or handler.method.tolerance is not None or own.tensors:
             return []
+        masks = [operands[x.number] for x in own.masks]
+        if len(masks) > 1 and step.groups // own.key_heads * tokens**2 > _MOST_JOINED:
+            return []
         query = _without_values((batch, step.groups, tokens, step.width), hidden.dtype)
         key = _without_values((batch, own.key_heads, tokens, step.width), hidden.dtype)
         try:
             problem, _ = describe(
-                query, key, key, attn_mask=own.mask and operands[own.mask.number],
+                query, key, key, attn_mask=masks[0] if masks else None,
                 is_causal=own.is_causal, scale=step.number, enable_gqa=True, **handler.options,
             )  # fmt: skip
             decision = decide(problem, handler.method.backend, may_train=False)

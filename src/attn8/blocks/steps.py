@@ -93,7 +93,7 @@ class AttentionOperands(NamedTuple):
     handler: Register
     key_heads: int
     tensors: tuple[Register, ...]  # Its keys and values, unless they are slots too.
-    mask: Register | None
+    masks: tuple[Register, ...]  # The first of two is a bias.
     is_causal: bool
 
 

@@ -93,26 +93,25 @@ class _InlineLowering(Lowering):
         tensors = tuple(self._held[x] for x in (key, value) if x in self._held)
         _require(len(tensors) != 1)
         inputs = tuple(map(self._heads, arguments[: 3 - len(tensors)]))
-        mask = self._mask(plain["masks"], query, key)
+        masks = self._mask_registers(plain["masks"], query, key)
         like = Node("item", (), (query.shape[0], query.shape[2], heads, width))
         self._outputs[node] = out = self._attention_output(like, node, None)
         uses = AttentionOperands(
-            self._held[plain["handler"]], key_heads, tensors, mask, plain["is_causal"]
+            self._held[plain["handler"]], key_heads, tensors, masks, plain["is_causal"]
         )
         scale = width**-0.5 if plain["scale"] is None else plain["scale"]
         to = Operand(out.slot, 0, width)
         self._items.append(Step("attend", to, inputs, heads, width, scale, uses))
 
-    def _mask(self, masks: list[Node], query: Node, key: Node) -> Register | None:
+    def _mask_registers(self, masks: list[Node], query: Node, key: Node) -> tuple[Register, ...]:
+        _require(len(masks) < 2 or (len(masks) == 2 and masks[0].dtype != torch.bool))
         for mask in masks:
             _require(mask.op == "input" and len(mask.shape) == 4)
             _require(mask.dtype in (torch.bool, torch.float32, query.dtype))
         registers = [self._held[mask] for mask in masks]
         if key.op == "item":
             self._masks[key.args[0]] += registers
-        if len(registers) > 1:
-            return self._call(calls.joined_masks, registers, 1)[0]
-        return next(iter(registers), None)
+        return tuple(registers)
 
     def _lower_item(self, node: Node, call: Node, place: int) -> Value | None:
         return (

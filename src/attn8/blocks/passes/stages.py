@@ -66,15 +66,15 @@ def _number_operands(step: Step, stage: Stage) -> tuple[int, tuple[Any, ...]]:
         if tensors[-2:] != list(own.tensors):  # As they are after a cache's update.
             tensors += own.tensors
         index = len(tensors) - len(own.tensors)
-        tensors += [own.mask] if own.mask is not None else []
-        flags = bool(own.tensors), own.mask is not None, own.is_causal
-        return index, (own.key_heads, len(tensors) - 1, *flags)
+        tensors += own.masks
+        flags = bool(own.tensors), len(own.masks), own.is_causal
+        return index, (own.key_heads, len(tensors) - len(own.masks), *flags)
     tables: dict[str, list[Any]] = {"linear": stage.layers, "load_weight": stage.weights}
     used = tables.get(step.op, tensors)
     if own is not None and (own not in used or step.op == "linear"):
         used.append(own)
     index = 0 if own is None else len(used) - 1 - used[::-1].index(own)
-    return index, (0, 0, False, False, False)
+    return index, (0, 0, False, 0, False)
 
 
 def _with_layers_side_by_side(steps: list[Step]) -> list[Step]:
