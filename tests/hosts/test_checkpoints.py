@@ -1,5 +1,6 @@
 """Converted models in transformers and diffusers, and the command that writes them."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from typer.testing import CliRunner
 
 import attn8
 import attn8.integrations.diffusers
-from architectures import tiny
+from architectures import blocks, tiny
 from attn8.cli import app
 from attn8.integrations.transformers import Attn8Config
 from attn8.numerics.metrics import relative_error
@@ -213,7 +214,9 @@ def test_diffusers_converts_saves_and_loads(while_loading, tmp_path):
 @pytest.mark.parametrize("kind", ["block_level", "leaf_level"])
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_diffusers_offloads_groups(kind, on_disk, tmp_path):
-    want = step(model := attn8.convert(flux()))
+    # Hooks on the leaves keep blocks from fusing, which rounds differently.
+    with blocks.unfused() if kind == "leaf_level" else contextlib.nullcontext():
+        want = step(model := attn8.convert(flux()))
     options = {"offload_to_disk_path": str(tmp_path)} if on_disk else {}
     model.enable_group_offload("cpu", offload_type=kind, num_blocks_per_group=1, **options)
     assert torch.equal(step(model), want)

@@ -23,7 +23,7 @@ _MOST_JOINED = 1 << 21  # Of two masks, for the heads that share keys.
 
 def decided_for_the_kernel(program: Program, operands: list[Any], hidden: Tensor) -> list[Decided]:
     """For each step of attention. None at all, unless the CPU's kernel takes every one."""
-    stage, (batch, tokens, _), found = program.parts[-1], hidden.shape, []
+    stage, (batch, tokens, _), found = program.stages[0], hidden.shape, []
     if len(program.parts) > 1 or tokens * stage.sizes[OF_SEQUENCE] > _MOST_FLOATS:
         return []  # Its cache or its tables need Python.
     for step in stage.noted:

@@ -34,7 +34,7 @@ def _words(form: Form) -> list[int]:
 def _decoded(codes: Tensor, form: Form, name: str) -> Tensor:
     _, gains, centre, _, inverse_sizes, body = codes.view(torch.float32).split(_words(form))
     body = body.view(-1, len(gains) // _SLICE, 1 + _SLICE // 4, _BAND)
-    out = body.new_empty(len(body), _BAND, len(gains))
+    out: Tensor = body.new_empty(len(body), _BAND, len(gains))
     each = (x.split(_BANDS_AT_ONCE) for x in (body, inverse_sizes.view(-1, _BAND), out))
     for bands, inverse, to in zip(*each, strict=True):
         steps = bands[:, :, 0].mT
@@ -65,7 +65,8 @@ def current(codes: Tensor, form: Form) -> Tensor:
     """Codes in today's format. Older ones are upgraded once, since a program passes them often."""
     if codes.numel() == form.nbytes:
         return codes
-    known, place = _upgrades.setdefault(codes.untyped_storage(), {}), (codes.storage_offset(), form)
+    known = _upgrades.setdefault(codes.untyped_storage(), {})
+    place = int(codes.storage_offset()), form
     # Other weights have other gains or sizes.
     starts = codes.tensor_split(max(1, form.experts))
     start = torch.cat([x[: 4 * sum(_words(form)[:-1])] for x in starts])

@@ -81,12 +81,12 @@ def _stored_or_timed(key: tuple[object, ...], arms: Callable[[], Arms]) -> float
     # A virtual machine may give one name to several kinds of CPU.
     sets = " ".join(name for name, runs in _native.instruction_sets() if runs)
     name = f"{key[0]} over {' '.join(map(str, key[1:]))}; {sets}; torch {torch.__version__}"
-    lead = tuning.load(_CPU, _FILE).get(name, {}).get("lead")
-    if type(lead) is float and 0 < lead < math.inf:
-        return lead
+    stored = tuning.load(_CPU, _FILE).get(name, {}).get("lead")
+    if type(stored) is float and 0 < stored < math.inf:
+        return stored
     with functions_disabled(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         rival, own = alternate(dict(enumerate(arms())), _wants_another).values()
-    lead = min(rival) / min(own)
+    lead: float = min(rival) / min(own)
     if all(statistics.median_low(x) < _UNSTEADY * min(x) for x in (rival, own)):
         with contextlib.suppress(OSError, RuntimeError):  # The next process times it again.
             tuning.save(_CPU, _FILE, {name: {"lead": lead}})
