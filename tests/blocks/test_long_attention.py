@@ -103,7 +103,10 @@ def test_a_mask_whose_last_row_differs_is_read_whole():
 def test_the_options_of_attention_hold(options, precision):
     plain, ids = MODELS["bert"]().eval(), torch.randint(99, (2, 40))
     want = plain(ids)[0]
-    got, (call,), _ = run(attn8.apply(plain, linear=True, **{"backend": "cpu"} | options), ids)
+    got, (call,), was_python = run(
+        attn8.apply(plain, linear=True, **{"backend": "cpu"} | options), ids
+    )
+    assert was_python == ("tolerance" in options)
     assert call.precision == precision or call.estimated_error <= options["tolerance"]
     assert (relative_error(got, want) < 0.04, attn8.stats(plain).blocks) == (True, 1)
     with staged():

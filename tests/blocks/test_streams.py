@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import attn8
 from architectures import blocks, routes
+from attn8.blocks.check import OTHER_CALLS, OTHER_RESULT
 from models import needs_tuned_kernel
 
 pytestmark = needs_tuned_kernel
@@ -91,6 +92,7 @@ ENDINGS = {
     "joined again": (lambda x, image, text, _: torch.cat([image, x, text], 1), True),
     "other order": (lambda x, image, text, _: torch.cat([image, text], 1).tanh(), True),
     "pairs": (lambda x, *_: pairs(x) + x, True),
+    "one head for both": (lambda x, *_: (y := x.unflatten(2, (2, 16))) * y[:, :, :1], True),
     "item alone": (lambda x, image, text, gate: (x, 1 + gate[:, :5]), True),
     "from the end": (lambda x, image, *_: x[:, -image.shape[1] :] + image, False),
     "every other": (lambda x, image, *_: x[:, : image.shape[1] : 2], False),
@@ -113,5 +115,7 @@ def test_tokens_are_joined_and_parted_as_the_code_says(ending):
     wanted = [block(*x) for x in given]
     attn8.apply(block, linear=True)(*given[0])
     assert attn8.stats(block).blocks == fuses, attn8.stats(block).unfused
+    # The comparison with the block's own code is the last defence, and must not be needed.
+    assert not {OTHER_CALLS, OTHER_RESULT} & {*attn8.stats(block).unfused}
     for x, want in zip(given, wanted, strict=True):
         torch.testing.assert_close(block(*x), want)

@@ -273,6 +273,11 @@ def test_bad_bytes_get_a_clear_error(pair, damage, message):
         pair[1].load_state_dict(state | {"up.weight": damage(state["up.weight"])})
 
 
+def sort_by_size(row):
+    codes = row.flatten()
+    row.copy_(codes[(codes.int() - 128).abs().argsort()].view(row.shape))
+
+
 DAMAGE = {
     "header": lambda x: x.header[3].add_(1),
     "gains": lambda x: x.gains[5].zero_(),
@@ -281,7 +286,7 @@ DAMAGE = {
     "sizes of its rows": lambda x: x.inverse_sizes[3].neg_(),
     "steps": lambda x: x.steps[18].fill_(torch.inf),
     "codes": lambda x: x.codes[2, 1, 3, 4, 0].zero_(),
-    "codes, beyond a run's norm": lambda x: x.codes[2, 1, 3:5, 4, :2].fill_(250),
+    "codes, beyond a run's norm": lambda x: sort_by_size(x.codes[2, :, :, 4]),
     "codes, zeroed": lambda x: x.codes[2, 1].zero_(),
     "codes, and a step's exponent": lambda x: x.steps[48].mul_(4),
 }
