@@ -44,9 +44,8 @@ struct Packed {
 void Packed::resize(const Kernel& kernel, const Linear& layer, int count) {
   const int planes = 1 + layer.has_two_planes, rows = round_up(count * planes, kernel.linear.group);
   const int64_t items = int64_t{rows} * layer.codes.slices;
-  words.resize(items * kSliceWords), runs.resize(items * kSliceRuns), starts.resize(rows),
-      steps.resize(rows);
-  offsets.resize(count), grains.resize(count);
+  words.resize(items * kSliceWords), runs.resize(items * kSliceRuns);
+  starts.resize(rows), steps.resize(rows), offsets.resize(count), grains.resize(count);
   tokens = {planes, words.data(), runs.data(), starts.data(), steps.data(), grains.data()};
 }
 

@@ -41,8 +41,8 @@ template <class C>
   return C::kQueryOffset ? words : words ^ kSignBits;
 }
 
-// Calls the body for each index as a constant, since GCC keeps in memory an array that a loop
-// reads.
+// Calls the body with each index as a constant, since GCC keeps an array that a loop indexes in
+// memory.
 template <int kCount, class Body>
 [[gnu::always_inline]] inline void unrolled(Body body) {
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) __attribute__((always_inline)) {
@@ -166,7 +166,7 @@ template <Dtype kDtype, int kPlanes>
   const Matrix out = block.out.from(first_token, panel.first);
   Floats steps[kPanelVectors], biases[kPanelVectors];
   for (int v = 0; v < kPanelVectors; ++v) {
-    steps[v] = load(block.weights->steps + panel.at(v * kLanes)),
+    steps[v] = load(block.weights->steps + panel.at(v * kLanes));
     biases[v] = load(bias + v * kLanes);
   }
   const auto product = [&](int r, int v) {
@@ -218,7 +218,7 @@ void multiply_panels(const LinearBlock block) {
       for (int row = first_row, g = 0; row < last_row; row += kGroup, ++g) {
         const int rows = std::min(kGroup, last_row - row);
         const int64_t item = int64_t{row} * slices + slice * kGroup;
-        tile.words = block.tokens.words + item * kSliceWords,
+        tile.words = block.tokens.words + item * kSliceWords;
         tile.runs = block.tokens.runs + item * kSliceRuns;
         tile.sums = block.work + (depth < slices ? g * kGroup * kPanel : 0);
         tile.out = block.out.at(row / kPlanes, first);

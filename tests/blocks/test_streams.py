@@ -92,7 +92,7 @@ ENDINGS = {
     "joined again": (lambda x, image, text, _: torch.cat([image, x, text], 1), True),
     "other order": (lambda x, image, text, _: torch.cat([image, text], 1).tanh(), True),
     "pairs": (lambda x, *_: pairs(x) + x, True),
-    "one head for both": (lambda x, *_: (y := x.unflatten(2, (2, 16))) * y[:, :, :1], True),
+    "one head for both": (lambda x, *_: (y := x.tanh().unflatten(2, (2, 16))) * y[:, :, :1], True),
     "item alone": (lambda x, image, text, gate: (x, 1 + gate[:, :5]), True),
     "from the end": (lambda x, image, *_: x[:, -image.shape[1] :] + image, False),
     "every other": (lambda x, image, *_: x[:, : image.shape[1] : 2], False),

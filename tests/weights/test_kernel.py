@@ -70,6 +70,28 @@ def test_loud_channels_need_no_widening(loud, inputs):
     assert (error < 0.018, widened) == (True, 0)
 
 
+@pytest.mark.parametrize("size", [0, 1e-3, 1e2])
+def test_a_slice_whose_weights_make_up_for_its_size_does_no_harm(size):
+    layer, x = nn.Linear(768, 512, bias=False), torch.randn(7, 768)
+    layer.weight[:, 64:128] *= size
+    x[:, 64:128] /= size or 1e-2
+    want = layer(x)
+    assert relative_error(attn8.convert(layer, backend="cpu")(x), want) < 0.015
+
+
+@pytest.mark.parametrize("row", [0, 1])  # The gains' sample has the first.
+@pytest.mark.parametrize("kind", ["alone in its slice", "loud in one column"])
+def test_one_odd_row_harms_neither_itself_nor_the_others(row, kind):
+    layer, x = nn.Linear(768, 1024, bias=False), torch.randn(60, 768)
+    if kind == "alone in its slice":
+        layer.weight[:, :64], layer.weight[row] = 0, layer.weight[row] * (torch.arange(768) < 64)
+    else:
+        layer.weight[row, 5] = 10
+    want = layer(x)
+    errors = (attn8.convert(layer, backend="cpu")(x) - want).norm(dim=0) / want.norm(dim=0)
+    assert errors.max() < 0.025
+
+
 @pytest.mark.parametrize("inputs", [64, 4160, 1 << 19])
 @pytest.mark.parametrize("kind", ["flat", "pairs", "gaussian"])
 def test_no_sum_overflows_where_a_token_meets_its_own_row(inputs, kind):

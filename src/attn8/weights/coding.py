@@ -1,7 +1,5 @@
 """Codes and decodes weights: natively on a CPU, and otherwise in plain PyTorch."""
 
-import functools
-import random
 from collections.abc import Iterator
 
 import torch
@@ -21,20 +19,11 @@ from attn8.spec.weight_format import (
     Form,
     Parts,
 )
+from attn8.weights.gains import NUMBERS_AT_ONCE, chunks, condition
 from attn8.weights.rotation import rotated
 
-_SAMPLED_ROWS, _SAMPLED_VOCABULARY = 256, 4096
-_QUIETEST_COLUMN = 1 / 16  # Of the mean: the sample may have missed its peaks.
-_NUMBERS_AT_ONCE = 1 << 20
 _MOST_DRIFT = 0.5  # Of gains that stay, in their logarithm; of a centre, in the size of a row.
 _SMALLEST_SIZE = 1e-15  # The squares of a smaller row are no longer exact.
-
-
-@functools.lru_cache(maxsize=32)
-def _signs(count: int) -> Tensor:
-    """Irregular ones, so that the rotation spreads an offset that all channels share."""
-    signs = random.Random(0).choices((-1.0, 1.0), k=count)
-    return torch.tensor(signs, dtype=torch.float32, device="cpu")
 
 
 def _is_native(codes: Tensor) -> bool:
@@ -45,11 +34,6 @@ def matrices(weight: Tensor, form: Form) -> Tensor:
     """As [experts, outputs, inputs], even if there is only one."""
     rows_first = (weight.mT if form.transposed else weight).detach()
     return rows_first if form.experts else rows_first[None]
-
-
-def chunks(matrix: Tensor) -> tuple[Tensor, ...]:
-    """Whole bands, few enough to copy as floats."""
-    return torch.split(matrix, BAND * max(1, _NUMBERS_AT_ONCE // (BAND * matrix.shape[1])))
 
 
 @torch.no_grad()
@@ -63,7 +47,7 @@ def encode(weight: Tensor, form: Form) -> Tensor:
 
 def encode_matrix(matrix: Tensor, form: Form, codes: Tensor) -> None:
     parts = form.parts(codes)
-    _condition(matrix, form, parts)
+    condition(matrix, form, parts)
     _round(matrix, codes, parts, 1.0)
 
 
@@ -81,7 +65,7 @@ def encode_again(
         if not changed.any():
             continue
         parts, before = form.parts(own), form.parts(old)
-        _condition(matrix, form, parts)
+        condition(matrix, form, parts)
         if _are_alike(parts, before):
             parts.gains.copy_(before.gains)
             parts.centre.copy_(before.centre)
@@ -107,25 +91,6 @@ def _round(matrix: Tensor, codes: Tensor, parts: Parts, stretch: float) -> None:
         _native.encode_weights(isa, rows, capsule(codes), stretch, machine.threads())
     else:
         _round_in_torch(matrix, parts, stretch)
-
-
-def _condition(matrix: Tensor, form: Form, parts: Parts) -> None:
-    """A loud input tends to meet quiet weights. The two share that difference, which needs no data.
-
-    A vocabulary's rows have much in common, and its inputs a few very loud channels.
-    """
-    parts.header.copy_(form.header())
-    parts.centre.zero_()
-    count = min(form.outputs, _SAMPLED_VOCABULARY if form.centred else _SAMPLED_ROWS)
-    rows = torch.arange(count, device=matrix.device) * form.outputs // count
-    sample = matrix[rows].float().nan_to_num_(0, 0, 0).clamp_(-1e15, 1e15)
-    if form.centred:
-        parts.centre[: form.inputs] = centre = sample.mean(0)
-        sample -= centre
-    sizes = sample.square_().sum(0).sqrt_()
-    relative = (sizes / (sizes.mean() + 1e-30)).clamp_min(_QUIETEST_COLUMN)
-    parts.gains.copy_(_signs(len(parts.gains)))
-    parts.gains[: form.inputs] *= relative if form.centred else relative.sqrt()
 
 
 def before_rounding(matrix: Tensor, parts: Parts) -> Iterator[tuple[slice, Tensor]]:
@@ -182,7 +147,7 @@ def decode(codes: Tensor, form: Form, dtype: torch.dtype, rows: Tensor | None = 
         rows = torch.arange(count, device=codes.device)
     elif codes.is_cpu and not 0 <= int(rows.min()) <= int(rows.max()) < form.outputs:
         raise IndexError("index out of range")
-    parts, at_once = form.parts(codes), max(1, _NUMBERS_AT_ONCE // form.inputs)
+    parts, at_once = form.parts(codes), max(1, NUMBERS_AT_ONCE // form.inputs)
     for chosen, to in zip(rows.split(at_once), out.split(at_once), strict=True):
         x = parts.codes[chosen // BAND, :, :, chosen % BAND].mT.flatten(1).float().sub_(OFFSET)
         x = rotated(x.mul_(parts.steps[chosen, None]))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from attn8.spec.weight_format import Form
 from attn8.weights import coding
+from attn8.weights.gains import chunks
 from attn8.weights.remainders import Remainder, recovered, remainders
 
 _MOST_ROUNDINGS = 3
@@ -89,11 +90,9 @@ def _sketch(weight: Tensor, form: Form) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     shape = form.inputs, _SKETCH_COLUMNS
     vectors = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-    chunks = (x for matrix in coding.matrices(weight, form) for x in coding.chunks(matrix))
+    parts = (x for matrix in coding.matrices(weight, form) for x in chunks(matrix))
     with torch.autocast(weight.device.type, enabled=False):
-        return (
-            torch.cat([x.float() @ vectors.to(x.device) for x in chunks]).cpu().double().flatten()
-        )
+        return torch.cat([x.float() @ vectors.to(x.device) for x in parts]).cpu().double().flatten()
 
 
 def _is_back_at(state: _Earlier, value: Tensor, dtype: torch.dtype) -> bool:
