@@ -75,9 +75,11 @@ class OpenVinoInt8:
             convert = _from_openvino("convert_model")
             floats = convert(plain, example_input=tuple(tensors.values()), input=shapes)
             kind = find("nncf", "ModelType").TRANSFORMER
+            fix = find("nncf", "OverflowFix").ENABLE if _saturates() else None
             codes = quantize(
-                floats, find("nncf", "Dataset")(samples), model_type=kind, subset_size=1
-            )
+                floats, find("nncf", "Dataset")(samples), model_type=kind, subset_size=1,
+                advanced_parameters=find("nncf", "AdvancedQuantizationParameters")(fix),
+            )  # fmt: skip
         constants = (x for x in codes.get_ops() if x.get_type_name() == "Constant")
         self.weight_bytes = sum(x.get_byte_size() for x in constants)
         # Pinning its threads would leave the caller's pinned for the other arms.
@@ -141,7 +143,7 @@ def _optimized(path: Path, model: Any) -> Any:
 
 
 def _saturates() -> bool:
-    """On x86 without VNNI its 8-bit products can, and its docs advise 7-bit weights."""
+    """On x86 without VNNI the runtimes' products can, and their docs advise 7-bit weights."""
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     return is_x86 and (bool(NO_KERNELS) or not any("vnni" in name for name in machine.runnable()))
 
