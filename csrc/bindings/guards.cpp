@@ -108,6 +108,7 @@ void bind_guards(nb::module_& module) {
   nb::class_<Reads>(module, "Reads")
       .def(nb::init<const nb::list&, nb::handle>(), "reads"_a, "missing"_a)
       .def("are_unchanged", &Reads::are_unchanged);
+  module.def("is_same", [](nb::handle a, nb::handle b) { return is_same(a.ptr(), b.ptr()); });
 }
 
 }  // namespace attn8

@@ -77,5 +77,5 @@ NB_MODULE(_native, module) {
   bind_guards(module);
   bind_linear(module);
   bind_pages(module);
-  bind_stage(module);
+  bind_program(module);
 }

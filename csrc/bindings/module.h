@@ -22,6 +22,6 @@ void bind_attention(nb::module_&);
 void bind_guards(nb::module_&);
 void bind_linear(nb::module_&);
 void bind_pages(nb::module_&);
-void bind_stage(nb::module_&);
+void bind_program(nb::module_&);
 
 }  // namespace attn8

@@ -173,14 +173,14 @@ float attend_groups(const Problem& problem, std::span<RowGroup> groups, const Te
   const auto merge = [&](const RowGroup& group) {
     for (size_t r = 0; r < group.queries.size(); ++r) merge_row(problem, group, r, partials);
   };
-  team.run(splits, [&](int64_t split, int) {
+  team.run(splits, [&](int64_t split) {
     const RowGroup& group =
         *std::prev(std::ranges::upper_bound(groups, split, {}, &RowGroup::first_partial));
     variances[split] =
         attend_split(problem, group, split - group.first_partial, partials, team.scratch());
     if (are_whole) merge(group);
   });
-  if (!are_whole) team.run(groups.size(), [&](int64_t g, int) { merge(groups[g]); });
+  if (!are_whole) team.run(groups.size(), [&](int64_t g) { merge(groups[g]); });
   return std::sqrt(std::ranges::max(variances));
 }
 

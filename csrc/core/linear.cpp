@@ -75,7 +75,7 @@ bool Packed::is_resolved(const Kernel& kernel, const LinearCall& call, int token
 template <class Body>
 void share_tokens(Threads threads, int calls, int tokens, int64_t floats, Body body) {
   const int parts = floats < kFewestFloatsToShare ? 1 : std::min(tokens, threads.members());
-  run_jobs(threads, parts, [&](int64_t part, int) {
+  run_jobs(threads, parts, [&](int64_t part) {
     for (int index = 0; index < calls; ++index)
       body(index, tokens * part / parts, tokens * (part + 1) / parts);
   });
@@ -106,7 +106,7 @@ void multiply(const Kernel& kernel, std::span<const LinearCall> calls, int token
   const int64_t across = std::min(wanted, ceil_div(outputs / count, kMaxPanel));
   const int64_t blocks = ceil_div(tokens, kTokenAlign);
   const int64_t down = std::min(blocks, ceil_div(wanted, across));
-  run_jobs(threads, count * across * down, [&](int64_t job, int) {
+  run_jobs(threads, count * across * down, [&](int64_t job) {
     const int64_t index = job / down / across, part = job / down % across, block = job % down;
     const Linear& layer = *calls[index].layer;
     const int64_t panels = ceil_div(layer.codes.outputs, kMaxPanel);
@@ -211,18 +211,16 @@ bool widen_loud_slices(const Kernel& kernel, const LinearCall& call, int64_t tok
   const Matrix exact = rows_in(memory, 1, codes.outputs);
   if (layer.bias)
     kernel.sample_row({layer.bias, static_cast<int>(codes.outputs)}, 0, memory.data());
-  run_jobs(threads, loud.empty() ? 0 : ceil_div(codes.outputs, kFloatChunk),
-           [&](int64_t chunk, int) {
-             const int64_t first = chunk * kFloatChunk;
-             const int outputs = std::min<int64_t>(kFloatChunk, codes.outputs - first);
-             alignas(64) float sums[kFloatChunk];
-             for (const int slice : loud) {
-               kernel.linear.multiply_floats(
-                   &x[slice * kSlice], 1, layer.floats.from(first, slice * kSlice),
-                   std::min(kSlice, codes.inputs - slice * kSlice), outputs, sums);
-               for (int j = 0; j < outputs; ++j) memory[first + j] += sums[j];
-             }
-           });
+  run_jobs(threads, loud.empty() ? 0 : ceil_div(codes.outputs, kFloatChunk), [&](int64_t chunk) {
+    const int64_t first = chunk * kFloatChunk;
+    const int outputs = std::min<int64_t>(kFloatChunk, codes.outputs - first);
+    alignas(64) float sums[kFloatChunk];
+    for (const int slice : loud) {
+      kernel.linear.multiply_floats(&x[slice * kSlice], 1, layer.floats.from(first, slice * kSlice),
+                                    std::min(kSlice, codes.inputs - slice * kSlice), outputs, sums);
+      for (int j = 0; j < outputs; ++j) memory[first + j] += sums[j];
+    }
+  });
   for (const int slice : loud) std::fill_n(&x[slice * kSlice], kSlice, 0.0f);
   const Linear quiet{codes, {}, exact, layer.noise_limit, true};
   const Matrix rest{reinterpret_cast<char*>(x.data()), Dtype::kFloat32, 0, 4};
@@ -244,7 +242,7 @@ void widen(const Kernel& kernel, const LinearCall& call, std::span<const int64_t
   if (!call.layer->floats) {
     return multiply_in_two_planes(kernel, call, rows, chosen, largest, threads);
   }
-  run_jobs(threads, ceil_div(codes.outputs, kFloatChunk), [&](int64_t chunk, int) {
+  run_jobs(threads, ceil_div(codes.outputs, kFloatChunk), [&](int64_t chunk) {
     const int64_t first = chunk * kFloatChunk;
     multiply_floats(kernel, call, rows, chosen, first,
                     std::min<int64_t>(kFloatChunk, codes.outputs - first));
@@ -297,7 +295,7 @@ void run_linear_tile(const Kernel& kernel, std::span<LinearCall> calls, int toke
             threads);
     }
     if (call.layer->is_head() && call.layer->floats) {
-      run_jobs(threads, tokens, [&](int64_t token, int) { refine_highest(kernel, call, token); });
+      run_jobs(threads, tokens, [&](int64_t token) { refine_highest(kernel, call, token); });
     }
   }
 }
@@ -318,7 +316,8 @@ bool suits_own_tiles(Threads threads, int64_t tokens, int64_t weights) {
   return tokens >= kFewestTokensPerThread * threads.members() && weights <= kMostWeights;
 }
 
-void run_tiles(Threads threads, int64_t tokens, int64_t weights, const TileJob& job) {
+void run_tiles(Threads threads, int64_t tokens, int64_t weights,
+               Callback<int64_t, int, Threads> job) {
   // The first keeps a tile's floats in its thread's cache; the second bounds the scratch memory.
   constexpr int64_t kOwnTile = 96, kSharedTile = 288;
   constexpr int kRegisterTile = 6;
@@ -326,14 +325,14 @@ void run_tiles(Threads threads, int64_t tokens, int64_t weights, const TileJob& 
   const bool is_own = suits_own_tiles(threads, tokens, weights);
   const int64_t tiles =
       is_own ? ceil_div(tokens, kOwnTile * members) * members : ceil_div(tokens, kSharedTile);
-  const auto run_one = [&](int64_t index, int) {
+  const auto run_one = [&](int64_t index) {
     const auto start = [&](int64_t i) {
       return std::min(tokens, ceil_div(tokens, kRegisterTile) * i / tiles * kRegisterTile);
     };
     job(start(index), start(index + 1) - start(index), is_own ? Threads{} : threads);
   };
   if (is_own) run_jobs(threads, tiles, run_one);
-  for (int64_t index = 0; !is_own && index < tiles; ++index) run_one(index, 0);
+  for (int64_t index = 0; !is_own && index < tiles; ++index) run_one(index);
 }
 
 }  // namespace attn8

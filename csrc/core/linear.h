@@ -39,7 +39,7 @@ bool suits_own_tiles(Threads, int64_t tokens, int64_t weights);
 
 // Cuts the tokens that pass so many weights into tiles. Either each thread takes tiles of its own,
 // which never leave its cache, or the job is given all the threads for one tile after another.
-using TileJob = std::function<void(int64_t first, int count, Threads)>;
-void run_tiles(Threads, int64_t tokens, int64_t weights, const TileJob&);
+// The job gets a tile's first token and their count.
+void run_tiles(Threads, int64_t tokens, int64_t weights, Callback<int64_t, int, Threads> job);
 
 }  // namespace attn8

@@ -129,12 +129,17 @@ Array without_repeated_rows(const Array& mask) {
   return first;
 }
 
+Rows rows_of(const Array& x, int64_t item, int64_t head, int64_t first) {
+  Rows rows{x.matrix(x.holders ? 0 : item, head, first), static_cast<int>(x.shape[3])};
+  if (x.holders) rows.holders = x.holders + item * x.holders_stride + first;
+  rows.item_stride = x.strides[0];
+  return rows;
+}
+
 Rows rows_of(const Problem& problem, const Operand& operand, const Sequence& sequence,
              int64_t head) {
   const int64_t first = &operand == &problem.query ? sequence.first_query : sequence.first_key;
-  Rows rows;
-  rows.stored = operand.values.matrix(sequence.index, head, first);
-  rows.width = static_cast<int>(operand.values.shape[3]);
+  Rows rows = rows_of(operand.values, sequence.index, head, first);
   const bool per_token = operand.block == kPerPackedToken;
   rows.descale = operand.descale.matrix(sequence.index, head, per_token ? first : 0);
   rows.block = per_token ? 1 : operand.block;

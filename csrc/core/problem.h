@@ -16,6 +16,20 @@ struct Array {
   std::array<int64_t, 4> shape = {};
   std::array<int64_t, 4> strides = {};
   bool given = false;
+  // Of keys and values whose items share tokens: for each item and row, the item that holds it.
+  // Only run_direct reads them.
+  const int32_t* holders = nullptr;
+  int64_t holders_stride = 0;
+
+  // Some of its indices along an axis. An axis that it repeats stays whole.
+  Array narrowed(int axis, int64_t first, int64_t count) const {
+    Array part = *this;
+    if (shape[axis] == 1) return part;
+    if (holders) part.holders += first * (axis == 0 ? holders_stride : axis == 2);
+    if (!holders || axis > 0) part.data += first * strides[axis];
+    part.shape[axis] = count;
+    return part;
+  }
 
   Matrix matrix(int64_t batch, int64_t head, int64_t first_row = 0) const {
     if (!data) return {};
@@ -111,6 +125,8 @@ std::vector<Sequence> split_sequences(const Problem&, const std::vector<int64_t>
 
 // A mask of padding often has a row for each query. Every head then need read only the first.
 Array without_repeated_rows(const Array& mask);
+
+Rows rows_of(const Array&, int64_t item, int64_t head, int64_t first_row = 0);
 
 // One head of one sequence of the problem's query, key or value.
 Rows rows_of(const Problem&, const Operand&, const Sequence&, int64_t head);

@@ -41,6 +41,16 @@ struct Rows {
   Matrix cos = {}, sin = {};  // One row per token. Absent without rotary embedding.
   int rotary_width = 0;
   bool interleaved = false;
+
+  // Where items of a batch share tokens: the one that holds each, and the bytes between items.
+  const int32_t* holders = nullptr;
+  int64_t item_stride = 0;
+
+  Matrix row(int64_t token) const {
+    Matrix own = stored.from(token);
+    if (holders) own.data += holders[token] * item_stride;
+    return own;
+  }
 };
 
 }  // namespace attn8

@@ -41,7 +41,7 @@ template <class Job>
 void run_all(Team& team, const std::vector<int64_t>& counts, Job job) {
   std::vector<int64_t> starts{0};
   for (int64_t count : counts) starts.push_back(starts.back() + count);
-  team.run(starts.back(), [&](int64_t index, int) {
+  team.run(starts.back(), [&](int64_t index) {
     const int64_t h = std::ranges::upper_bound(starts, index) - starts.begin() - 1;
     job(h, index - starts[h], team.scratch());
   });
@@ -49,7 +49,7 @@ void run_all(Team& team, const std::vector<int64_t>& counts, Job job) {
 
 void pack_together(const Problem& problem, std::span<const HeadId> ids, std::span<Head> heads,
                    Team& team) {
-  team.run(ids.size(), [&](int64_t h, int) { heads[h].begin(problem, ids[h], team.scratch()); });
+  team.run(ids.size(), [&](int64_t h) { heads[h].begin(problem, ids[h], team.scratch()); });
   std::vector<int64_t> jobs;
   for (const Head& head : heads) jobs.push_back(head.pack_jobs());
   while (std::ranges::any_of(jobs, [](int64_t count) { return count > 0; })) {
@@ -134,7 +134,7 @@ void run_each_alone(const Problem& problem, std::span<const HeadId> ids, const O
   const int chosen = problem.schedule.strips_per_job,
             per_job = chosen ? chosen : kUsualStripsPerJob;
   std::atomic<size_t> unclaimed = 0;
-  team.run(std::min<int64_t>(team.size(), ids.size()), [&](int64_t, int) {
+  team.run(std::min<int64_t>(team.size(), ids.size()), [&](int64_t) {
     KeptHeads heads(1);
     Head& head = heads.all()[0];
     Scratch& scratch = team.scratch();

@@ -10,7 +10,7 @@ class Team {
  public:
   Team(const Problem& problem, Threads threads) : problem_(problem), threads_(threads) {}
 
-  void run(int64_t count, const Job& job) const { run_jobs(threads_, count, job); }
+  void run(int64_t count, Job job) const { run_jobs(threads_, count, job); }
   int size() const { return threads_.members(); }
 
   // The calling thread's. It outlasts the call, since fresh pages cost more than a small head.

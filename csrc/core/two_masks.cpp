@@ -11,10 +11,8 @@ namespace {
 constexpr int64_t kFloatsPerJob = 1 << 16;
 constexpr int kRowsAhead = 4;  // A bias comes from memory.
 
-Array part_of(Array x, int64_t item, int64_t first_head, int64_t heads) {
-  x.data += item * x.strides[0] + first_head * x.strides[1];
-  x.shape[0] = 1, x.shape[1] = heads, x.strides[0] = 0;
-  return x;
+Array part_of(const Array& x, int64_t item, int64_t first_head, int64_t heads) {
+  return x.narrowed(0, item, 1).narrowed(1, first_head, heads);
 }
 
 // Each row has room for whole vectors, and so has `other`.
@@ -47,7 +45,7 @@ void attend_with_two_masks(const Problem& problem, const Array& second, const Ou
   const int keys = problem.key.tokens(), stride = round_up(keys, kRowAlign);
   const int64_t at_once = std::max<int64_t>(1, kFloatsPerJob / (group * rows * stride));
   const int64_t parts = ceil_div(problem.key_heads(), at_once);
-  run_jobs(threads, batch * parts, [&](int64_t job, int) {
+  run_jobs(threads, batch * parts, [&](int64_t job) {
     const int64_t item = job / parts, first = job % parts * at_once;
     const int64_t key_heads = std::min(at_once, problem.key_heads() - first);
     const int64_t heads = key_heads * group;

@@ -66,7 +66,7 @@ CodedMatrix::CodedMatrix(char* data, int64_t bytes)
 
 void encode_matrix(const Kernel& kernel, const Matrix& weights, const CodedMatrix& coded,
                    float stretch, Threads threads) {
-  run_jobs(threads, ceil_div(coded.outputs, kBand), [&](int64_t band, int) {
+  run_jobs(threads, ceil_div(coded.outputs, kBand), [&](int64_t band) {
     float* const work = thread_work(coded);
     for (int64_t row = band * kBand; row < (band + 1) * kBand; ++row) {
       kernel.linear.encode_row(weights, coded, row, stretch, work);
@@ -83,7 +83,7 @@ void encode_matrix(const Kernel& kernel, const Matrix& weights, const CodedMatri
 
 void decode_matrix(const Kernel& kernel, const CodedMatrix& coded, const int64_t* indices,
                    int64_t count, const Matrix& out, Threads threads) {
-  run_jobs(threads, ceil_div(count, kRowsPerJob), [&](int64_t job, int) {
+  run_jobs(threads, ceil_div(count, kRowsPerJob), [&](int64_t job) {
     float* const work = thread_work(coded);
     for (int64_t i = job * kRowsPerJob; i < std::min(count, (job + 1) * kRowsPerJob); ++i) {
       const int64_t row = indices ? indices[i] : i;
@@ -101,7 +101,7 @@ float* thread_work(const CodedMatrix& coded) {
 
 uint64_t checksum(const char* data, int64_t bytes, Threads threads) {
   std::vector<uint64_t> parts(ceil_div(bytes, kBytesPerJob));
-  run_jobs(threads, parts.size(), [&](int64_t job, int) {
+  run_jobs(threads, parts.size(), [&](int64_t job) {
     const int64_t first = job * kBytesPerJob;
     parts[job] = checksum_part(data + first, std::min(kBytesPerJob, bytes - first));
   });

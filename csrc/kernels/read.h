@@ -112,7 +112,7 @@ inline void rotate_row(const Rows& rows, int64_t token, float* x) {
 }
 
 [[gnu::always_inline]] inline void read_row(const Rows& rows, int64_t token, float* out) {
-  decode_row(rows.stored, token, rows.width, out);
+  decode_row(rows.row(token), 0, rows.width, out);
   if (rows.descale) descale_row(rows, token, out);
   if (rows.cos) rotate_row(rows, token, out);
 }
@@ -174,7 +174,7 @@ inline void read_tokens(const Tokens& tokens, int offset, float* out) {
   const int64_t first = tokens.first + offset;
   for (int i = 0; i < kLanes; ++i) {
     found.rows[i] =
-        present >> i & 1 ? stored.at(first + i) : reinterpret_cast<const char*>(kZeroRow);
+        present >> i & 1 ? rows.row(first + i).data : reinterpret_cast<const char*>(kZeroRow);
   }
   return found;
 }

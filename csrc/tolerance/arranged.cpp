@@ -89,7 +89,7 @@ bool Arranged::gather(const Team& team) {
     for (size_t i = 0; i < tokens.size(); ++i) not_finite |= !(sizes[i] < INFINITY);
     if (not_finite) finite = false;
   };
-  team.run(key_jobs + members() * query_jobs, [&](int64_t job, int) {
+  team.run(key_jobs + members() * query_jobs, [&](int64_t job) {
     float sizes[kSlotsPerJob];
     if (job >= key_jobs) {
       const int64_t member = (job - key_jobs) / query_jobs;

@@ -18,7 +18,7 @@ constexpr int kGroupsPerTile = kTile / kGroup;
 template <class Work>
 void in_pieces(const Team& team, int64_t count, int64_t piece, Work job) {
   team.run(ceil_div(count, piece),
-           [&](int64_t i, int) { job(Range{i * piece, std::min(count, (i + 1) * piece)}); });
+           [&](int64_t i) { job(Range{i * piece, std::min(count, (i + 1) * piece)}); });
 }
 
 // The i-th of `count` indices below `total`, one from each equal stretch, at irregular places.

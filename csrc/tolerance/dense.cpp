@@ -109,7 +109,7 @@ void DenseRun::attend_strips(Width width, int64_t member, std::vector<int64_t> s
     --jobs.back().begin;
   }
   team_.run(jobs.size(),
-            [&](int64_t job, int) { attn8::attend(head, jobs[job], outputs_, team_.scratch()); });
+            [&](int64_t job) { attn8::attend(head, jobs[job], outputs_, team_.scratch()); });
 }
 
 ErrorEstimate DenseRun::estimate_of(int64_t member, std::span<const int64_t> strips) const {

@@ -51,7 +51,7 @@ std::optional<Prefixes> find_prefixes(const Problem& problem, const Sequence& se
   const bool has_bias = mask.given && mask.dtype != Dtype::kBool;
   std::atomic<bool> holds = true;
   if (mask.strides[2] != 0) {
-    team.run(ceil_div(sequence.queries, kMaxStrip), [&](int64_t job, int) {
+    team.run(ceil_div(sequence.queries, kMaxStrip), [&](int64_t job) {
       const Range queries{job * kMaxStrip, std::min(sequence.queries, (job + 1) * kMaxStrip)};
       if (holds &&
           !count_prefixes(visibility, has_bias, queries, seen, &prefixes.limits[queries.begin]))

@@ -71,7 +71,7 @@ void sort_parts(const SparseKernel& kernel, std::vector<Part> parts, int64_t lea
                 const Team& team) {
   while (!parts.empty()) {
     std::vector<Part> halves(2 * parts.size());
-    team.run(parts.size(), [&](int64_t i, int) {
+    team.run(parts.size(), [&](int64_t i) {
       const FloatMode mode(Subnormals::kFlush);
       Splitter splitter(kernel, leaf);
       if (std::ssize(parts[i].tokens) <= kTokensPerJob) return splitter.sort(parts[i]);

@@ -108,7 +108,7 @@ class SparseRun {
     const int64_t queries = arranged_.query_count(), per_job = kUsualStripsPerJob * strip;
     const int64_t jobs = ceil_div(queries, per_job);
     std::atomic<int64_t> computed = 0;
-    team_.run(jobs, [&](int64_t job, int) {
+    team_.run(jobs, [&](int64_t job) {
       // Last strips first: under causality they are the longest, and the short ones fill the gaps.
       const int64_t first = (jobs - 1 - job) * per_job;
       std::vector<float> results(strip * arranged_.source().value_width());

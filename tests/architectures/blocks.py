@@ -26,7 +26,7 @@ def always_wide():
 
 
 def unfused():
-    return mock.patch("attn8.hosts.fusing.call._why_not_now", return_value="for comparison")
+    return mock.patch("attn8.hosts.fusing.call.NO_KERNELS", "for comparison")
 
 
 def _unfused_and_fused(use, model):

@@ -92,11 +92,11 @@ def test_a_cache_is_as_the_hosts(way, steps):
 def test_generation_copies_each_layer_once(mode, window, beams):
     model, plain = pair(window)
     options = {"min_new_tokens": 12, "max_new_tokens": 12, "num_beams": beams, "pad_token_id": 0}
-    with mode(), mock.patch.object(growing, "_Room", wraps=growing._Room) as rooms:
+    with mode(), mock.patch.object(growing, "Held", wraps=growing.Held) as buffers:
         got, want = (
             x.generate(IDS[:, :6], **options, return_dict_in_generate=True) for x in (model, plain)
         )
-    assert (rooms.call_count, got.sequences.tolist()) == (2, want.sequences.tolist())
+    assert (buffers.call_count, got.sequences.tolist()) == (2, want.sequences.tolist())
     own, hosts = tensors(got.past_key_values), tensors(want.past_key_values)
     assert routes.error(own, hosts) < BOUND
     assert own[0].is_inference() == hosts[0].is_inference()

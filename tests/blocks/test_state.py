@@ -235,7 +235,7 @@ def test_a_setting_that_comes_back_or_is_set_again_needs_no_capture(monkeypatch)
     for value in (1.0, 2.0):
         change(value)
         model(X)
-    monkeypatch.setattr("attn8.hosts.fusing.call.Variant", pytest.fail)
+    monkeypatch.setattr("attn8.hosts.fusing.call.of_block", pytest.fail)
     for value in (1, 2, 1):
         change(float(value))
         assert relative_error(model(X), with_gains(value, 1.0)(X)) < BOUND

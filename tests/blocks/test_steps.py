@@ -37,8 +37,11 @@ def run(request):
         if foreign.FOREIGN_ISAS:
             return foreign.run_stage(request.param, steps, floats, tensors, layers, weights)
         own = [(to_dlpack(codes), None, to_dlpack(bias), torch.inf) for codes, bias in layers]
-        stage = _native.Stage(request.param, steps, (0, 0, floats), own, [*map(to_dlpack, weights)])
-        stage.run([*map(to_dlpack, tensors)], *tensors[0].shape[:2], [], machine.threads())
+        stage = steps, (0, 0, floats), own, [*map(to_dlpack, weights)], [*range(len(tensors))]
+        program = _native.Program(request.param, [stage], len(tensors))
+        size = tensors[0].shape[:2]
+        if program.run([*map(to_dlpack, tensors)], *size, [], False, machine.threads()) is None:
+            raise ValueError("a tensor does not fit")
 
     return run
 
@@ -198,4 +201,4 @@ def test_a_bias_and_a_mask_are_joined(run, tokens, boolean):
 )
 def test_an_unknown_step_or_one_out_of_bounds_is_refused(wrong):
     with pytest.raises(ValueError, match=r"no step cos|out of bounds"):
-        _native.Stage("scalar", [wrong], (0, 0, 4), [], [])
+        _native.Program("scalar", [([wrong], (0, 0, 4), [], [], [])], 0)

@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <deque>
 #include <limits>
+#include <numeric>
 #include <thread>
 
 #if defined(_WIN32)
@@ -21,8 +22,8 @@
 
 #include "core/direct.h"
 #include "core/linear.h"
+#include "core/program.h"
 #include "core/schedule.h"
-#include "core/stage.h"
 #include "guarded.h"
 #include "isa/registry.h"
 #include "products.h"
@@ -168,8 +169,11 @@ void stage_from_stdin(const std::string& name) {
   const auto stored = read_list(read_array);
   std::vector<Array> tensors = stored;
   for (Array& x : tensors) x.strides[0] *= x.shape[0] > 1;
+  std::vector<int> places(tensors.size());
+  std::iota(places.begin(), places.end(), 0);
   const Stage stage(find_kernel(name), steps, {0, 0, read<int>()}, layers, weights);
-  stage.run(tensors, tensors[0].shape[0], tensors[0].shape[2], {}, two_threads());
+  const Program program({{stage, places}}, tensors.size());
+  program.run({tensors, tensors[0].shape[0], tensors[0].shape[2]}, [] {}, two_threads()).value();
   for (const Array& x : stored) std::fwrite(x.data, 1, bytes_of(x), stdout);
 }
 

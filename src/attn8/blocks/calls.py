@@ -79,13 +79,5 @@ def mark_cache(layer: CacheLayer, cache: Any, is_filled: bool) -> tuple[()]:
     return ()
 
 
-def grow_cache(layer: CacheLayer, *arguments: Any) -> Any:
-    return layer.grow(*arguments)
-
-
-def is_plain_cache(layer: CacheLayer, *arguments: Any) -> bool:
-    return layer.is_plain(*arguments)
-
-
 def _by_token(out: Tensor) -> Tensor:
     return out.transpose(1, 2).flatten(2)

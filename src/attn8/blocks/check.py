@@ -136,7 +136,8 @@ def _compare(programs: Compiled, replay: Replay, wanted: Any) -> None:
     is_exact = is_small and dtypes.isdisjoint([torch.bfloat16, torch.float16])
     share = _MOST_DIFFERENCE if is_exact else _MOST_ROUNDED_DIFFERENCE
     for runner in filter(None, programs):
-        got = items_in(Tensor, runner.run(operands, weights, counts=False))
+        registers: Any = runner.registers_for(operands)
+        got = items_in(Tensor, runner.run(registers, weights, is_counted=False))
         for pair in zip(got, items_in(Tensor, wanted), strict=True):
             if not _agree(*pair, hidden, share):
                 raise UnfusableError(OTHER_RESULT)

@@ -1,6 +1,6 @@
 """The order of the passes, and the two programs that a graph gives."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attn8.blocks.errors import UnfusableError
 from attn8.blocks.graph import Graph
@@ -14,8 +14,8 @@ from attn8.blocks.run import Runner
 
 
 class Compiled(NamedTuple):
-    staged: Runner  # With attention and the cache's updates in Python, for any call.
-    whole: Runner | None  # As one native call, if attention is short or goes to the CPU's kernel.
+    staged: Any  # The runner with attention and the cache in Python, for any call. None of a stack.
+    whole: Runner | None  # As one native call, if attention is small or goes to the CPU's kernel.
 
 
 def compiled(graph: Graph, hidden: int) -> Compiled:

@@ -67,6 +67,12 @@ class Guards:
         self._of_cache.append((function, value := function(cache)))
         return value
 
+    def include(self, other: "Guards") -> None:
+        for how, subject, key, value in other._reads:
+            known_as = (subject, *map(id, key)) if how == "call" else None
+            self._note(how, subject, key, value, known_as)
+        self._of_cache += other._of_cache
+
     def close(self) -> None:
         """From now on, `hold` says whether all would be read the same."""
         self._known.clear()

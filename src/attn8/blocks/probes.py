@@ -105,7 +105,7 @@ class ProbeLayer:
             whole[:, :, -new.shape[2] :] = new
         return both
 
-    def grow(self, cache: Any, *_: Any) -> list[Tensor]:
+    def held(self, cache: Any, *_: Any) -> list[Tensor]:
         return self.read(cache)
 
     def mark(self, *_: Any) -> None:

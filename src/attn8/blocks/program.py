@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from attn8.blocks.steps import LinearOperands, PythonCall, Register, Slot, Step
+from attn8.blocks.steps import CacheUse, LinearOperands, PythonCall, Register, Slot, Step
 
 Stored = dict[tuple[Slot, torch.dtype], Register]  # The register that holds a slot in some type.
 
 
 @dataclass(eq=False)
 class Stage:
-    """What one native call does, whichever block's weights it gets."""
+    """Steps on one sequence of tokens, whichever block's weights they get."""
 
     sequence: Register
     steps: list[tuple[Any, ...]] = field(default_factory=list)
@@ -20,15 +20,23 @@ class Stage:
     layers: list[LinearOperands] = field(default_factory=list)
     weights: list[Register] = field(default_factory=list)
     tensors: list[Register] = field(default_factory=list)  # Those that it reads or writes.
-    outputs: list[tuple[int, int, torch.dtype]] = field(default_factory=list)  # With their width.
+    outputs: list[tuple[Register, int, torch.dtype]] = field(default_factory=list)  # With widths.
     noted: list[Step] = field(default_factory=list)  # Its linear layers and attention, in order.
-    handlers: list[int] = field(default_factory=list)  # The registers of its attention's.
+    handlers: list[Register] = field(default_factory=list)  # Those of its attention.
+
+
+@dataclass(eq=False)
+class NativeCall:
+    """Consecutive stages on one sequence, which one team of threads runs."""
+
+    stages: list[Stage]
+    tensors: list[Register]  # Those of all its stages. Keys and values lie side by side.
 
 
 @dataclass(eq=False)
 class Program:
     parts: list[Stage | PythonCall]
-    conditions: list[PythonCall]
+    caches: list[CacheUse]
     result: Any  # A nest of constants, registers and views.
     stored: Stored
     registers: int

@@ -1,7 +1,9 @@
-"""Runs a program on one block's operands."""
+"""Runs a program on the operands of a block, or of a stack of them."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
+from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
@@ -10,25 +12,26 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from attn8.backends.cpu import machine
 from attn8.backends.cpu.precisions import native_precision
+from attn8.blocks import counts
 from attn8.blocks.graph import BATCH, TOKENS
 from attn8.blocks.guards import CONSTANTS
-from attn8.blocks.long_attention import Decided
-from attn8.blocks.program import Program, Stage
-from attn8.blocks.steps import (
-    ALL_TOKENS,
-    AttentionOperands,
-    LinearOperands,
-    PythonCall,
-    Register,
-    View,
-)
+from attn8.blocks.long_attention import Decided, key_counts
+from attn8.blocks.program import NativeCall, Program, Stage
+from attn8.blocks.steps import ALL_TOKENS, Register, View
 from attn8.blocks.weights import Weights
-from attn8.dispatch import record
-from attn8.dispatch.decide import TOO_FEW_QUERIES
-from attn8.intercept.handler import Handler
-from attn8.spec.weight_format import Form
+from attn8.dispatch.record import recorders
 
 Getter = Callable[[list[Any]], Any]
+
+MISFIT = object()  # In place of a result. Nothing has run.
+
+
+class _Padding(threading.local):
+    is_unseen = False  # While it is, padded tokens may be skipped, and then give NaN.
+    calls = 0  # The native ones that had this leave.
+
+
+padding = _Padding()
 
 
 class Runner:
@@ -37,12 +40,21 @@ class Runner:
     def __init__(self, program: Program, hidden: int) -> None:
         """`hidden` is the place of the hidden states among the operands."""
         self.program, self._hidden = program, hidden
-        self._parts: list[tuple[Any, Any]] = [
-            (x, self._getter(x.arguments) if isinstance(x, PythonCall) else None)
-            for x in program.parts
-        ]
-        self._conditions = [(x.function, self._getter(x.arguments)) for x in program.conditions]
+        self._parts: list[tuple[Any, Any, Any]] = []  # With its arguments, and what it allocates.
+        parts: Any
+        for _, parts in groupby(program.parts, lambda x: x.sequence if type(x) is Stage else x):
+            if type((parts := list(parts))[0]) is Stage:
+                self._parts.append(self._native_call(parts))
+            else:
+                self._parts.append((parts[0], self._getter(parts[0].arguments), None))
+        self._caches = [(x[0].number, x[1].number, x[2], x[3].number) for x in program.caches]
         self._result = self._getter(program.result)
+
+    def _native_call(self, stages: list[Stage]) -> tuple[NativeCall, list[int], list[Any]]:
+        of_caches = [x for use in self.program.caches for x in (use.keys, use.values)]
+        tensors = [*dict.fromkeys([*of_caches, *(x for stage in stages for x in stage.tensors)])]
+        outputs = [*dict.fromkeys(x for stage in stages for x in stage.outputs)]
+        return NativeCall(stages, tensors), [x.number for x in tensors], outputs
 
     def _getter(self, nest: Any) -> Getter:
         if isinstance(nest, Register):
@@ -59,85 +71,60 @@ class Runner:
         kind, items = type(nest), [*map(self._getter, nest)]
         return lambda registers: kind([get(registers) for get in items])
 
-    def is_ready(self, operands: list[Any]) -> bool:
-        for function, arguments in self._conditions:  # noqa: SIM110  A generator takes longer.
-            if not function(*arguments(operands)):
-                return False
-        return True
-
-    def run(
-        self, operands: list[Any], weights: Weights, decided: Sequence[Decided] = (),
-        counts: bool = True,
-    ) -> Any:  # fmt: skip
+    def registers_for(self, operands: list[Any]) -> list[Any] | None:
         """The operands are the call's tensors, its cache, and what is bound to the graph.
 
-        Steps of attention are exact, unless each has been decided for the kernel.
+        None if its steps cannot work on this cache.
         """
-        precisions = [native_precision(x.precision) for x, _ in decided] if decided else ()
         registers = operands + [None] * (self.program.registers - len(operands))
-        hidden = operands[self._hidden]
+        batch = operands[self._hidden].shape[0]
+        for layer, cache, appended, keys in self._caches:
+            if (held := operands[layer].held(operands[cache], batch, appended)) is None:
+                return None
+            registers[keys : keys + 2] = held
+        return registers
+
+    def run(
+        self, registers: list[Any], weights: Weights, decided: Sequence[Decided] = (),
+        is_counted: bool = True,
+    ) -> Any:  # fmt: skip
+        """Steps of attention are exact, unless each has a decision. The result may be MISFIT."""
+        precisions = [x.backend and native_precision(x.precision) for x, _ in decided]
+        hidden, skips = registers[self._hidden], padding.is_unseen
         batch, threads = hidden.shape[0], machine.threads()
-        for part, arguments in self._parts:
-            if arguments is not None:
+        for part, arguments, outputs in self._parts:
+            if outputs is None:
                 results = part.function(*arguments(registers))
                 for register, result in zip(part.results, results, strict=False):
                     registers[register.number] = result
                 continue
-            tokens = registers[part.sequence.number].shape[1]
-            for number, width, dtype in part.outputs:
+            tokens = registers[part.stages[0].sequence.number].shape[1]
+            for (number,), width, dtype in outputs:
                 registers[number] = hidden.new_empty((batch, tokens, width), dtype=dtype)
-            given = [to_dlpack(registers[number]) for (number,) in part.tensors]
+            given = [
+                to_dlpack(x) if isinstance(x, Tensor) else x
+                for number in arguments
+                if (x := registers[number]) is not None
+            ]
+            keys = key_counts(self.program, registers, tokens) if recorders.open else None
             native, callers = weights.bound(part)
-            widened = native.run(given, batch, tokens, precisions, threads)
-            if counts:
-                for caller in callers:
-                    caller.linear_calls += 1
-                for number in part.handlers:
-                    if decided:
-                        registers[number].caller.count(None)
-                    elif (handler := registers[number]) is not None:
-                        record.count_short(_short_reason(handler), handler.caller)
-                if record.recorders.open:
-                    _record(part, weights.isa, registers, (batch, tokens), widened, iter(decided))
+            if (widened := native.run(given, batch, tokens, precisions, skips, threads)) is None:
+                if not any(stage.handlers for stage in part.stages):
+                    raise ValueError("a tensor does not fit its fused block")
+                return MISFIT
+            if skips:
+                padding.calls += 1
+            if is_counted:
+                counts.count(part, registers, callers, decided)
+                if keys is not None:
+                    size = counts.Size(batch, tokens, keys)
+                    counts.list_calls(part, registers, weights.isa, size, widened, decided)
         return self._result(registers)
 
 
 def _is_constant(nest: Any) -> bool:
     """A list or a dict is not, since its receiver may change it."""
     return all(map(_is_constant, nest)) if type(nest) is tuple else type(nest) in CONSTANTS
-
-
-def _short_reason(handler: Handler) -> str:
-    return record.BY_CHOICE if handler.method.precision == "exact" else TOO_FEW_QUERIES
-
-
-def _record(
-    stage: Stage,
-    isa: str,
-    registers: list[Any],
-    size: tuple[int, int],
-    widened: list[int],
-    decided: Iterator[Decided],
-) -> None:
-    batch, tokens = size
-    for step in stage.noted:
-        if isinstance(own := step.uses, LinearOperands):
-            precision, caller = registers[own.setting.number]
-            form = Form.of(registers[own.weight.number], own.transposed, False)
-            shapes = (1, 1, batch * tokens, step.width), (1, 1, *form[:2]), ()
-            count = widened[stage.layers.index(own)]
-            record.note(
-                record.Call("cpu", precision, None, isa, *shapes, caller.name, "linear", count)
-            )
-        elif isinstance(own, AttentionOperands) and (handler := registers[own.handler.number]):
-            if (call := next(decided, None)) is not None:
-                record.note(record.call_of(*call, handler.caller.name))
-                continue
-            keys = [registers[x.number] for x in own.tensors]
-            keys = keys or [(batch, own.key_heads, tokens, step.width)] * 2
-            operands = (batch, step.groups, tokens, step.width), *keys
-            tolerance = handler.method.tolerance
-            record.record_exact(_short_reason(handler), operands, handler.caller, tolerance)
 
 
 def _view(register: int, axes: tuple[Any, ...], offset: int, registers: list[Any]) -> Tensor:

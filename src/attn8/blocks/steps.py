@@ -135,9 +135,19 @@ class PythonCall:
     has_effects: bool = True
 
 
+class CacheUse(NamedTuple):
+    """A layer of the cache that steps read, or append to, where it lies."""
+
+    layer: Register
+    cache: Register
+    appended: Any  # The heads of the keys and the values that it gets, or None.
+    keys: Register
+    values: Register
+
+
 class Lowered(NamedTuple):
     items: list[Step | PythonCall]
-    conditions: list[PythonCall]  # They change nothing, and say whether it can run now.
+    caches: list[CacheUse]
     result: Any
     registers: int
     by_item: Register | None  # The sequence of what has one row for each item of the batch.

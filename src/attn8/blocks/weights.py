@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 from attn8.backends.cpu import _native, machine
 from attn8.backends.cpu.backend import capsule
 from attn8.blocks.errors import UnfusableError
-from attn8.blocks.program import Stage
+from attn8.blocks.program import NativeCall, Stage
 from attn8.blocks.steps import LinearOperands
 from attn8.dispatch.caller import Caller
 from attn8.spec.recipe import LINEAR_NOISE_LIMITS
@@ -42,19 +42,23 @@ class Weights:
 
     def __init__(self, operands: list[Any], layers: dict[LinearOperands, NativeLayer]) -> None:
         self.operands, self.isa, self._layers = operands, machine.selected(), layers
-        self._stages: dict[Stage, tuple[_native.Stage, list[Caller]]] = {}
+        self._calls: dict[NativeCall, tuple[_native.Program, list[Caller]]] = {}
 
-    def bound(self, stage: Stage) -> tuple["_native.Stage", list[Caller]]:
-        """The stage on these weights, and the counts of its linear layers."""
-        if stage not in self._stages:
-            layers = [
-                (*map(capsule, self._layers[x][:3]), self._layers[x][3]) for x in stage.layers
+    def bound(self, call: NativeCall) -> tuple["_native.Program", list[Caller]]:
+        """The call on these weights, and the counts of its linear layers."""
+        if call not in self._calls:
+            places = {register: place for place, register in enumerate(call.tensors)}
+            stages = [(*self._native(x), [places[y] for y in x.tensors]) for x in call.stages]
+            callers = [
+                self.operands[y.setting.number].caller for x in call.stages for y in x.layers
             ]
-            weights = [capsule(self.operands[x.number].detach().view(-1)) for x in stage.weights]
-            native = _native.Stage(self.isa, stage.steps, stage.sizes, layers, weights)  # type: ignore[arg-type]
-            callers = [self.operands[x.setting.number].caller for x in stage.layers]
-            self._stages[stage] = native, callers
-        return self._stages[stage]
+            self._calls[call] = _native.Program(self.isa, stages, len(places)), callers
+        return self._calls[call]
+
+    def _native(self, stage: Stage) -> tuple[Any, ...]:
+        layers = [(*map(capsule, self._layers[x][:3]), self._layers[x][3]) for x in stage.layers]
+        weights = [capsule(self.operands[x.number].detach().view(-1)) for x in stage.weights]
+        return stage.steps, stage.sizes, layers, weights
 
 
 class LiveWeights(Weights):

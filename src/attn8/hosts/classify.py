@@ -53,9 +53,25 @@ def blocks_among(modules: dict[str, nn.Module], roles: dict[str, Role]) -> list[
     return items or [root] * (root in fitting and attending[root] <= _MOST_ATTENDING)
 
 
-def as_block(role: Role | None) -> Role:
+def stacks_among(modules: dict[str, nn.Module], blocks: list[str]) -> list[str]:
+    """The modules whose forward may loop over several blocks: their list, or else its holder."""
+    lists = Counter(x.rpartition(".")[0] for x in blocks if x != next(iter(modules)))
+    found = (
+        name if isinstance(modules[name], nn.Sequential) else name.rpartition(".")[0]
+        for name, count in lists.items()
+        if count > 1
+    )
+    return [
+        x
+        for x in found
+        if x in modules and x not in blocks and not isinstance(modules[x], nn.ModuleList)
+    ]
+
+
+def wrapped(role: Role | None) -> Role:
+    """The same, of a kind that has a runner."""
     role = role or Role(UNWATCHED)
-    return role._replace(kind=UNWATCHED if role.kind == UNWRAPPED else role.kind, is_block=True)
+    return role._replace(kind=UNWATCHED if role.kind == UNWRAPPED else role.kind)
 
 
 def classify(module: nn.Module, is_root: bool, is_under_watch: bool) -> Role | None:

@@ -14,10 +14,11 @@ from attn8.hosts.classify import (
     OF_WEIGHTS,
     UNWRAPPED,
     WATCHED,
-    as_block,
     blocks_among,
     classify,
     classify_weights,
+    stacks_among,
+    wrapped,
 )
 from attn8.hosts.convert import has_coded_weights
 from attn8.hosts.modules import named_modules, roots, suited_linear_layers, tree
@@ -30,7 +31,7 @@ from attn8.hosts.patch import (
     patch_of,
 )
 from attn8.hosts.policy import Policy
-from attn8.hosts.runners import RUNNERS, run_block, runner_for
+from attn8.hosts.runners import RUNNERS, run_block, run_stack, runner_for
 from attn8.hosts.structure import Structure
 from attn8.spec.method import Method
 from attn8.torch_private import is_compiled, is_replica
@@ -102,9 +103,14 @@ def _update(root: nn.Module, prefix: str, installation: Installation) -> None:
     """Touches only the patches that differ, since other threads may be running the model."""
     modules = dict(tree(root, prefix))
     roles = dict(_wanted(modules, installation))
-    for name in blocks_among(modules, {name: x[0] for name, x in roles.items() if x}):
+    blocks = blocks_among(modules, {name: x[0] for name, x in roles.items() if x})
+    for name in (*blocks, *stacks_among(modules, blocks)):
         if method := installation.policy.for_attention(name):
-            roles[name] = as_block((roles[name] or (None,))[0]), method
+            role = wrapped((roles[name] or (None,))[0])
+            roles[name] = (
+                role._replace(is_block=name in blocks, is_stack=name not in blocks),
+                method,
+            )
     for name, wanted in roles.items():
         module, patch = modules[name], patch_of(modules[name])
         if has_coded_weights(module):
@@ -142,7 +148,8 @@ def _attends(role: Role) -> bool:
 def runner_of(patch: Patch, module: nn.Module) -> Forward:
     role = patch.role
     fuses = role.is_block and role.kind != ENCODER_LAYER  # That runner knows when it may.
-    runners = [run_root] * patch.is_root + [run_block] * fuses + [RUNNERS[role.kind]]
+    runners = [run_root] * patch.is_root + [run_block] * fuses + [run_stack] * role.is_stack
+    runners.append(RUNNERS[role.kind])
     patch.runners = tuple(runner_for(runner, module) for runner in runners)
     return patch.runners[0]
 

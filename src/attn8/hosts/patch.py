@@ -44,6 +44,7 @@ class Role(NamedTuple):
     asks: bool = False  # Whether it asks transformers for an attention function.
     writes_out: bool = False  # Whether its name says that its products and softmax are attention.
     is_block: bool = False  # Whether it may run fused.
+    is_stack: bool = False  # Whether it holds a list of blocks, which may run as one program.
 
 
 @dataclass(eq=False)
@@ -53,7 +54,9 @@ class Patch:
     handler: Handler | None  # None once removed, for a wrapper that another library has built upon.
     is_root: bool = False
     replaced: Forward | None = None  # The instance's own forward, if it had one.
-    runners: tuple[Forward, ...] = ()  # Each calls the next: a root's, a block's, its kind's.
+    runners: tuple[
+        Forward, ...
+    ] = ()  # Each calls the next: a root's, a block's or stack's, its kind's.
     structure: Structure | None = None  # A root's, as it was when it was last classified.
 
     def attach(self, module: nn.Module, runner: Forward | None) -> None:
@@ -106,7 +109,7 @@ class Target:
         self._class, self._attributes, self.fixed = type(module), vars(module), fixed
         self._namespaces = [vars(base) for base in self._class.__mro__]
         self.class_name = self._class.__name__
-        self.state: dict[str, Any] = {}  # A runner's, which may refer to the attributes.
+        self.state: dict[Any, Any] = {}  # A runner's, which may refer to the attributes.
         self._module = weakref.ref(module, functools.partial(_let_go, self._attributes, self.state))
 
     def is_alive(self) -> bool:
@@ -141,7 +144,7 @@ class Target:
         return replica
 
 
-def _let_go(attributes: dict[str, Any], state: dict[str, Any], _: object) -> None:
+def _let_go(attributes: dict[str, Any], state: dict[Any, Any], _: object) -> None:
     state.clear()
     for name in ("forward", REPLICATE):
         attributes.pop(name, None)

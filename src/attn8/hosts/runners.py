@@ -17,6 +17,7 @@ from attn8.dispatch.caller import this_thread
 from attn8.dispatch.record import note_short
 from attn8.hosts import classify
 from attn8.hosts.fusing.call import UNFUSED, run_fused
+from attn8.hosts.fusing.turns import WithLoops
 from attn8.hosts.own_code import ProductFinder, grouped_experts
 from attn8.hosts.patch import Forward, Patch, Target, has_own_forward
 from attn8.hosts.torch_nn import call_encoder_layer, call_multi_head, with_one_mask
@@ -132,6 +133,12 @@ def run_block(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any
     if patch.handler is not None and not is_compiling():  # noqa: SIM102
         if (out := run_fused(patch, target, args, kwargs)) is not UNFUSED:
             return out
+    return patch.runners[-1](patch, target, *args, **kwargs)
+
+
+def run_stack(patch: Patch, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if patch.handler is not None and not is_compiling():
+        target = WithLoops(target)
     return patch.runners[-1](patch, target, *args, **kwargs)
 
 

@@ -104,22 +104,27 @@ class Reads:
     def __init__(self, reads: list[Any], missing: object) -> None: ...
     def are_unchanged(self) -> bool: ...
 
+def is_same(a: object, b: object, /) -> bool: ...
+
 OPS: list[str]
 
-class Stage:
-    def __init__(
-        self,
-        isa: str,
-        steps: Sequence[Any],
-        sizes: tuple[int, ...],
-        layers: Sequence[tuple[_Capsule, _Capsule | None, _Capsule | None, float]],
-        weights: Sequence[_Capsule],
-    ) -> None: ...
+class KvBuffer:
+    def __init__(self, keys: _Capsule, values: _Capsule, most_kept: int, threads: int) -> None: ...
+    @property
+    def length(self) -> int: ...
+    @property
+    def appended(self) -> int: ...
+    def reorder(self, order: Sequence[int]) -> bool: ...
+    def copy_to(self, keys: _Capsule, values: _Capsule, threads: int) -> None: ...
+
+class Program:
+    def __init__(self, isa: str, stages: Sequence[tuple[Any, ...]], tensors: int) -> None: ...
     def run(
         self,
-        tensors: Sequence[_Capsule],
+        operands: list[_Capsule | KvBuffer],
         batch: int,
         tokens: int,
-        precisions: Sequence[Precision],
+        precisions: Sequence[Precision | None],
+        skips_padding: bool,
         threads: int,
-    ) -> list[int]: ...
+    ) -> list[int] | None: ...

@@ -25,14 +25,10 @@ class CacheLayer(Protocol):
 
     def mark(self, cache: Any, is_filled: bool) -> None: ...
 
-    def grow(self, cache: Any, rows: Tensor, heads: tuple[Heads, ...]) -> Any:
-        """As `update` for the tokens of these rows, whose places the caller is to fill."""
-
-    def is_plain(
-        self, cache: Any, rows: Tensor | None, heads: tuple[Heads, ...], batch: Tensor,
-        masks: list[Tensor],
-    ) -> bool:  # fmt: skip
-        """Whether it can `grow` by the rows, if any, and then fits the batch and the masks."""
+    def held(self, cache: Any, batch: int, appended: tuple[Heads, ...] | None) -> Any:
+        """Its keys and values for native steps to read, or to append such heads to: two tensors, or
+        a native buffer and None. None if only its own code knows how. What it holds is unchanged.
+        """
 
     def may_need_gradients(self, cache: Any) -> bool: ...
 

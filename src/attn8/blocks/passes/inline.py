@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from attn8.blocks import calls
 from attn8.blocks.graph import BATCH, TOKENS, Graph, Node, Symbolic, items_in
 from attn8.blocks.passes.lower import Lowering
 from attn8.blocks.steps import (
     AttentionOperands,
+    CacheUse,
     Lowered,
     Operand,
     PythonCall,
@@ -45,7 +45,7 @@ class _InlineLowering(Lowering):
     def __init__(self, graph: Graph, operands: int) -> None:
         super().__init__(graph, operands)
         self._outputs: dict[Node, Value] = {}
-        self._masks: dict[Node, list[Register]] = {}  # Those that each layer of the cache must fit.
+        self._caches: list[CacheUse] = []
 
     def run(self) -> Lowered:
         lowered = super().run()
@@ -53,7 +53,11 @@ class _InlineLowering(Lowering):
         steps = [x for x in lowered.items if isinstance(x, Step)]
         _require(not any(items_in(View, [x.arguments for x in python])))
         _require(len({step.sequence for step in steps} - {None}) == 1)
-        return lowered._replace(items=[*python, *steps])
+        # A call that turns out not to fit must have changed nothing.
+        _require(not any(x.has_effects for x in python))
+        of_caches = {x for use in self._caches for x in (use.keys, use.values)}
+        _require(of_caches.isdisjoint(items_in(Register, lowered.result)))
+        return lowered._replace(items=[*python, *steps], caches=self._caches)
 
     def _heads(self, node: Node) -> Operand:
         """Of [batch, heads, tokens, channels], with dense channels."""
@@ -61,27 +65,21 @@ class _InlineLowering(Lowering):
         _require((axes[0], axes[2]) == (BATCH, TOKENS) and value.channels(3)[1] == 1)
         return Operand(slot, offset, value.channels(1)[1])
 
-    def _expect_plain(self, node: Node, rows: Register | None, like: list[Node]) -> Any:
+    def _use_cache(self, node: Node, appended: Any) -> list[Register]:
+        self._calls[node] = both = self._new_registers(2)
         layer, cache = self._exported(node.args[:2])
-        heads = tuple((x.shape[1], x.shape[3], x.dtype) for x in like)
-        hidden = self._sequences.get(Symbolic((TOKENS,)))
-        _require(hidden is not None)
-        given = layer, cache, rows, heads, hidden, self._masks.setdefault(node, [])
-        self._conditions.append(PythonCall(calls.is_plain_cache, given, []))
-        return heads
+        self._caches.append(CacheUse(layer, cache, appended, *both))
+        return both
 
     def _lower_update_cache(self, node: Node, *arguments: Any) -> None:
-        layer, cache, key, value, *_ = arguments
-        new = [self._heads(key), self._heads(value)]
-        rows = new[0].slot.sequence
-        heads = self._expect_plain(node, rows, [key, value])
-        self._calls[node] = self._call(calls.grow_cache, (layer, cache, rows, heads), 2)
-        for own, (count, width, _), to in zip(new, heads, self._calls[node], strict=True):
-            self._items.append(Step("append", None, (own,), count, width, uses=to))
+        key, value = arguments[2:4]
+        heads = tuple((x.shape[1], x.shape[3], x.dtype) for x in (key, value))
+        _require(heads[0] == heads[1] and key.shape[2] == Symbolic((TOKENS,)))
+        for own, to in zip((key, value), self._use_cache(node, heads), strict=True):
+            self._items.append(Step("append", None, (self._heads(own),), *heads[0][:2], uses=to))
 
     def _lower_read_cache(self, node: Node, *arguments: Any) -> None:
-        self._expect_plain(node, None, [])
-        super()._lower_read_cache(node, *arguments)
+        self._use_cache(node, None)
 
     def _lower_attention(self, node: Node, function: Any, arguments: Any, plain: Any) -> None:
         query, key, value = arguments[:3]
@@ -93,7 +91,7 @@ class _InlineLowering(Lowering):
         tensors = tuple(self._held[x] for x in (key, value) if x in self._held)
         _require(len(tensors) != 1)
         inputs = tuple(map(self._heads, arguments[: 3 - len(tensors)]))
-        masks = self._mask_registers(plain["masks"], query, key)
+        masks = self._mask_registers(plain["masks"], query)
         like = Node("item", (), (query.shape[0], query.shape[2], heads, width))
         self._outputs[node] = out = self._attention_output(like, node, None)
         uses = AttentionOperands(
@@ -103,15 +101,12 @@ class _InlineLowering(Lowering):
         to = Operand(out.slot, 0, width)
         self._items.append(Step("attend", to, inputs, heads, width, scale, uses))
 
-    def _mask_registers(self, masks: list[Node], query: Node, key: Node) -> tuple[Register, ...]:
+    def _mask_registers(self, masks: list[Node], query: Node) -> tuple[Register, ...]:
         _require(len(masks) < 2 or (len(masks) == 2 and masks[0].dtype != torch.bool))
         for mask in masks:
             _require(mask.op == "input" and len(mask.shape) == 4)
             _require(mask.dtype in (torch.bool, torch.float32, query.dtype))
-        registers = [self._held[mask] for mask in masks]
-        if key.op == "item":
-            self._masks[key.args[0]] += registers
-        return tuple(registers)
+        return tuple(self._held[mask] for mask in masks)
 
     def _lower_item(self, node: Node, call: Node, place: int) -> Value | None:
         return (

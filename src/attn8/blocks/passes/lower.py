@@ -37,7 +37,6 @@ class Lowering:
     def __init__(self, graph: Graph, operands: int) -> None:
         self._graph, self._registers = graph, operands
         self._items: list[Step | PythonCall] = []
-        self._conditions: list[PythonCall] = []
         self._held: dict[Node, Register] = {}  # The nodes that are tensors, or other objects.
         self._values: dict[Node, Value] = {}  # Those that steps can read.
         self._calls: dict[Node, list[Register]] = {}
@@ -55,9 +54,7 @@ class Lowering:
             if value is not None:
                 self._values[node] = value
         result = self._exported(self._graph.result)
-        return Lowered(
-            self._items, self._conditions, result, self._registers, self._sequences.get(1)
-        )
+        return Lowered(self._items, [], result, self._registers, self._sequences.get(1))
 
     def _value(self, x: Node | float) -> Value:
         if not isinstance(x, Node):
@@ -175,11 +172,14 @@ class Lowering:
         is_foreign = value.slot.source and value.slot.own_dtype != node.dtype
         return View(self._each("copy", node.shape, value) if is_foreign else value, node.dtype)
 
+    def _new_registers(self, count: int) -> list[Register]:
+        self._registers += count
+        return [*map(Register, range(self._registers - count, self._registers))]
+
     def _call(
         self, function: Any, arguments: Any, results: int, has_effects: bool = True
     ) -> list[Register]:
-        registers = [Register(self._registers + place) for place in range(results)]
-        self._registers += results
+        registers = self._new_registers(results)
         self._items.append(
             PythonCall(function, self._exported(tuple(arguments)), registers, has_effects)
         )

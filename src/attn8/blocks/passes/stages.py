@@ -21,7 +21,7 @@ from attn8.blocks.steps import (
 
 
 def in_stages(lowered: Lowered) -> Program:
-    items, conditions, result, registers, _ = lowered
+    items, caches, result, registers, _ = lowered
     constants = [x for x in items if isinstance(x, Step) and x.sequence is None]
     items = [x for x in items if x not in constants]
     runs = [list(x) for _, x in groupby(items, lambda x: x.sequence if isinstance(x, Step) else x)]
@@ -32,7 +32,7 @@ def in_stages(lowered: Lowered) -> Program:
         wanted += [(slot, torch.float32) for slot in _read_from_elsewhere(run) if not slot.source]
     stored = {key: Register(registers + i) for i, key in enumerate(dict.fromkeys(wanted))}
     parts = [x[0] if isinstance(x[0], PythonCall) else _stage(x, constants, stored) for x in runs]
-    return Program(parts, conditions, result, stored, registers + len(stored))
+    return Program(parts, caches, result, stored, registers + len(stored))
 
 
 def _read_from_elsewhere(steps: list[Any]) -> list[Slot]:
@@ -44,7 +44,7 @@ def _read_from_elsewhere(steps: list[Any]) -> list[Slot]:
 def _stage(steps: list[Any], constants: list[Step], stored: Stored) -> Stage:
     stage = Stage(steps[0].sequence)
     stage.noted = [step for step in steps if step.takes_many_tokens]
-    stage.handlers = [step.uses.handler.number for step in steps if step.op == "attend"]
+    stage.handlers = [step.uses.handler for step in steps if step.op == "attend"]
     ordered = _with_loads_and_stores(_with_layers_side_by_side(steps), stored, stage)
     runs = [list(run) for _, run in groupby(ordered, lambda x: x.takes_many_tokens and x.op)]
     runs = [[*_constants_for(run, constants), *run] for run in runs]
@@ -102,7 +102,7 @@ def _with_loads_and_stores(steps: list[Step], stored: Stored, stage: Stage) -> l
             while at < len(result) and result[at].takes_many_tokens:
                 at += 1
             result.insert(at, Step("store", None, (Operand(slot),), 1, slot.width, uses=register))
-            stage.outputs.append((register.number, slot.width, dtype))
+            stage.outputs.append((register, slot.width, dtype))
     return result
 
 

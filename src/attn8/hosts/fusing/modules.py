@@ -87,7 +87,7 @@ def _call(reader: Reader, shown: Any, /, *args: Any, **kwargs: Any) -> Any:
         return run_forward(reader, module, args, kwargs)
     if type(forward) is not Wrapper:
         raise UnfusableError(_OWN_FORWARD)
-    return _call_wrapper(reader, forward, *args, **kwargs)
+    return reader.call(forward, args, kwargs)
 
 
 def _call_wrapper(reader: Reader, wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """Captures a block for one kind of call, and checks the result against its own code."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from attn8.blocks.check import Replay, check
 from attn8.blocks.compiled import Compiled, compiled
 from attn8.blocks.errors import UnfusableError, failing_closed
 from attn8.blocks.guards import Guards
-from attn8.blocks.long_attention import Decided, decided_for_the_kernel
-from attn8.blocks.run import Runner
+from attn8.blocks.long_attention import decisions
+from attn8.blocks.run import MISFIT
 from attn8.blocks.weights import LiveWeights
 from attn8.dispatch.decide import GRADIENTS
 from attn8.hosts.fusing import modules
@@ -31,66 +32,80 @@ Programs = dict[
 ]  # By the text of their graph. A string says why there are none.
 
 # Up to here, attention is an exact step of the one native call. It is too short for 8 bits.
-_MOST_SHORT_TOKENS, _MOST_SHORT_ROWS = 15, 256
+_MOST_SHORT_TOKENS = 15
 _MOST_GRAPHS = 256
 
 
 class Variant:
-    """A block's programs, or the reason that it has none, for as long as its guards hold."""
+    """Programs for one kind of call, or the reason that there are none, while its guards hold."""
 
-    def __init__(self, target: Target, arguments: Arguments, known: Programs) -> None:
+    def __init__(self, arguments: Arguments, capture: Callable[[Recorder], Compiled]) -> None:
         self.guards, self.reason = Guards(), ""
         self.weights: LiveWeights | None = None
         recorder = Recorder(Sizes(), self.guards, arguments.tensors)
         try:
             with failing_closed():
-                _capture(recorder, target, arguments)
-                self._programs = _checked_programs(recorder, target, arguments, known)
+                self.programs = capture(recorder)
         except UnfusableError as error:
             self.reason = str(error)
         self.guards.close()
         if not (self.reason or self.guards.hold()):
             self.reason = "it reads something that is different each time"
         self.takes = tester(recorder.sizes.test())
-        self._bound = [] if self.reason else recorder.bound
-        self._hidden = recorder.hidden
-        self._has_floats_only = not any(type(x) is CodedWeight for x in self._bound)
-        self._tensors = [x for x in self._bound if isinstance(x, Tensor)]
-        self._of_host = [x for x in self._bound if hasattr(type(x), "may_need_gradients")]
-        methods = [x.method for x in self._bound if isinstance(x, Handler)]
+        self.bound = [] if self.reason else recorder.bound
+        self.hidden = recorder.hidden
+        self._has_floats_only = not any(type(x) is CodedWeight for x in self.bound)
+        self._tensors = [x for x in self.bound if isinstance(x, Tensor)]
+        self._of_host = [x for x in self.bound if hasattr(type(x), "may_need_gradients")]
+        methods = [x.method for x in self.bound if isinstance(x, Handler)]
         self._short_attention_is_exact = all(
             x.backend is None and x.precision != "fp8" for x in methods
         )
 
-    def prepare(self, arguments: Arguments) -> tuple[Runner, list[Any], LiveWeights, list[Decided]]:
-        """A runner and its arguments. Nothing has run if this raises."""
+    def suits(self, arguments: Arguments) -> bool:
+        guards = self.guards
+        return self.takes(arguments.shapes) and guards.hold_for(arguments.cache) and guards.hold()
+
+    def run(self, arguments: Arguments, on_new_weights: Callable[["Variant"], None]) -> Any:
+        """Nothing has run if this raises UnfusableError."""
         if self.reason:
             raise UnfusableError(self.reason)
         if torch.is_grad_enabled() and self._needs_gradients(arguments.cache):
             raise UnfusableError(GRADIENTS)
-        operands = [*arguments.tensors, arguments.cache, *self._bound]
-        (staged, whole), weights = self._programs, self.weights
+        operands = [*arguments.tensors, arguments.cache, *self.bound]
+        (staged, whole), weights = self.programs, self.weights
         if weights is None or not weights.are_current():
+            if weights is not None:
+                on_new_weights(self)
             self.weights = None
-            own = [None] * (len(operands) - len(self._bound)) + self._bound
-            self.weights = weights = LiveWeights(own, staged.program.stages)
-        batch, tokens, _ = arguments.shapes[self._hidden]
-        if self._has_floats_only:
-            dtype = operands[self._hidden].dtype
-            if reason := why_exact(batch * tokens, sys.maxsize, dtype, weights.isa, None):
+            own = [None] * (len(operands) - len(self.bound)) + self.bound
+            self.weights = weights = LiveWeights(own, (staged or whole).program.stages)
+        hidden, (batch, tokens, _) = operands[self.hidden], arguments.shapes[self.hidden]
+        if self._has_floats_only:  # noqa: SIM102
+            if reason := why_exact(batch * tokens, sys.maxsize, hidden.dtype, weights.isa, None):
                 raise UnfusableError(reason)
-        is_short = tokens <= _MOST_SHORT_TOKENS and batch * tokens <= _MOST_SHORT_ROWS
-        if whole and is_short and self._short_attention_is_exact and whole.is_ready(operands):
-            return whole, operands, weights, []
-        decided = whole and decided_for_the_kernel(whole.program, operands, operands[self._hidden])
-        if whole and decided and whole.is_ready(operands):
-            return whole, operands, weights, decided
-        return staged, operands, weights, []
+        if whole and (registers := whole.registers_for(operands)) is not None:
+            is_short = tokens <= _MOST_SHORT_TOKENS and self._short_attention_is_exact
+            decided = [] if is_short else decisions(whole.program, registers, hidden)
+            if is_short or decided:  # noqa: SIM102
+                if (result := whole.run(registers, weights, decided)) is not MISFIT:
+                    return result
+        if staged is None:
+            raise UnfusableError("its blocks need Python")
+        return staged.run(staged.registers_for(operands), weights)
 
     def _needs_gradients(self, cache: Any) -> bool:
         return any(x.requires_grad for x in self._tensors) or any(
             x.may_need_gradients(cache) for x in self._of_host
         )
+
+
+def of_block(target: Target, arguments: Arguments, known: Programs) -> Variant:
+    def capture(recorder: Recorder) -> Compiled:
+        _capture(recorder, target, arguments)
+        return _checked_programs(recorder, target, arguments, known)
+
+    return Variant(arguments, capture)
 
 
 def _capture(recorder: Recorder, target: Target, arguments: Arguments) -> None:

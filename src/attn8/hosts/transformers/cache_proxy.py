@@ -51,6 +51,8 @@ class CachePlace(NamedTuple):
 
     def describe(self, cache: Any) -> tuple[Heads, ...] | None:
         try:
+            if held := growing.held_by(self.of(cache).layers[self.number]):
+                return held.heads
             keys, values = self.read(cache)
             first, second = keys.shape, values.shape
             return (first[1], first[3], keys.dtype), (second[1], second[3], values.dtype)
@@ -61,39 +63,31 @@ class CachePlace(NamedTuple):
         return self.of(cache).is_updated.get(self.number)
 
     def mark(self, cache: Any, is_filled: bool) -> None:
-        self.of(cache).is_updated[self.number] = is_filled
+        cache.is_updated[self.number] = is_filled
+        if is_filled:
+            for layer in getattr(cache.cross_attention_cache, "layers", [])[self.number :][:1]:
+                growing.share_between_beams(layer)
 
-    def grow(self, cache: Any, rows: Tensor, heads: tuple[Heads, ...]) -> Any:
-        return growing.grow(self.of(cache).layers[self.number], rows, heads)
-
-    def is_plain(
-        self, cache: Any, rows: Tensor | None, heads: tuple[Heads, ...], batch: Tensor,
-        masks: list[Tensor],
-    ) -> bool:  # fmt: skip
-        if rows is None:
-            keys, values = self.read(cache)
-            if not (type(keys) is type(values) is Tensor and keys.is_cpu and values.is_cpu):
-                return False
-            if (shape := keys.shape)[:3] != values.shape[:3] or shape[0] != batch.shape[0]:
-                return False
-            length = shape[2]
-        else:
-            own = self.of(cache)
-            if type(own).update is not _stock_update or "update" in vars(own) or own.offloading:
-                return False
-            if not 0 <= self.number < len(own.layers):
-                return False
-            count, new, _ = rows.shape
-            if (past := growing.length(own.layers[self.number], count, heads)) is None:
-                return False
-            length = past + new
-        return length > 0 and all([mask.shape[3] in (1, length) for mask in masks])  # noqa: C419
+    def held(self, cache: Any, batch: int, appended: tuple[Heads, ...] | None) -> Any:
+        own = getattr(cache, self.part) if self.part else cache
+        if appended is None:
+            if held := growing.held_by(own.layers[self.number]):
+                return held.buffer, None
+            keys, values = both = self.read(cache)
+            is_plain = type(keys) is type(values) is Tensor and keys.is_cpu and values.is_cpu
+            return both if is_plain else None
+        if type(own).update is not _stock_update or "update" in vars(own) or own.offloading:
+            return None
+        if not 0 <= self.number < len(layers := own.layers):
+            return None
+        buffer = growing.buffer_of(layers[self.number], batch, appended)
+        return buffer and (buffer, None)
 
     def may_need_gradients(self, cache: Any) -> bool:
         """Other code than the hosts' own might add a prefix that trains."""
         own = self.of(cache)
         layers = getattr(own, "layers", [])[self.number :][:1]
-        if layers and growing.is_growing(layers[0]):
+        if layers and growing.held_by(layers[0]):
             layers = []  # Only fused blocks have written to it.
         for x in (own, *layers):
             if not is_of_transformers(getattr(x, "update", None), _OF_HOSTS):

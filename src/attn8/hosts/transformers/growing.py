@@ -1,140 +1,136 @@
-"""Lets a layer of transformers' default cache grow in place, where its own update would copy it.
+"""Lets a layer of transformers' default cache grow in place, and lets its beams share their tokens.
 
-Tensors with room behind each head are not contiguous, and must not reach anyone who might save or
-keep them. So while a layer has room, its class is a subclass that holds them out of sight. Whoever
-looks at its keys or values gets the plain layer back, with the tensors that it would have had.
+Its keys and values then lie in a native buffer, which must not reach anyone who might save or keep
+them. So meanwhile its class is a subclass that holds the buffer out of sight. Whoever looks at its
+keys or values, or writes to it, gets the plain layer back, with the tensors that it would have had.
 """
 
+import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
+from attn8.backends.cpu import _native, machine
+from attn8.backends.cpu.backend import capsule
 from attn8.blocks.capture.host_calls import Heads
-
-_LEAST_ROOM = 64
+from attn8.spec.weight_format import DTYPES
 
 _lock = threading.Lock()
 _attributes = vars(CacheLayerMixin)["__dict__"].__get__
 
 
-class _Room:
-    """The keys and values, of which the tokens from `start` to `end` count."""
-
-    __slots__ = ("batch", "both", "end", "heads", "size", "start")
-
-    def __init__(self, pasts: list[Tensor], count: int, heads: tuple[Heads, ...]) -> None:
-        self.batch, _, length, _ = pasts[0].shape
-        self.heads, self.start, self.end = heads, 0, length
-        self.size = length + count + max(_LEAST_ROOM, length // 4)
-        self.both = _longer(pasts, self.size)
-
-    def tokens(self) -> list[Tensor]:
-        start, length = self.start, self.end - self.start
-        return [x.narrow(2, start, length) for x in self.both]
-
-
-def _longer(pasts: list[Tensor], length: int) -> list[Tensor]:
-    both = [x.new_empty((*x.shape[:2], length, x.shape[3])) for x in pasts]
-    for longer, past in zip(both, pasts, strict=True):
-        longer[:, :, : past.shape[2]] = past
-    return both
+class Held(NamedTuple):
+    buffer: "_native.KvBuffer"
+    batch: int
+    heads: tuple[Heads, ...]  # Of the keys, and of the values.
+    is_inference: bool
 
 
 def _settled(layer: Any) -> Any:
     """The layer, plain again. Several threads may be copying one cache."""
     with _lock:
-        if (room := _attributes(layer).get("_room")) is not None:
-            with torch.inference_mode(room.both[0].is_inference()):
-                keys, values = (
-                    x.clone(memory_format=torch.contiguous_format) for x in room.tokens()
-                )
-            _attributes(layer).update(keys=keys, values=values)
-            layer.__class__ = _PLAIN[type(layer)]
-            del _attributes(layer)["_room"]
+        if (held := (own := _attributes(layer)).get("_held")) is not None:
+            buffer, batch, heads, is_inference = held
+            with torch.inference_mode(is_inference):
+                keys, values = _empty(batch, heads, buffer.length)
+            buffer.copy_to(capsule(keys), capsule(values), machine.threads())
+            own.update(keys=keys, values=values)
+            if layer.is_sliding:
+                own["cumulative_length"] += buffer.appended
+            object.__setattr__(layer, "__class__", _PLAIN[type(layer)])
+            del own["_held"]
     return layer
 
 
-def _settling(name: str) -> property:
-    return property(
-        lambda self: getattr(_settled(self), name),
-        lambda self, value: setattr(_settled(self), name, value),
-        lambda self: delattr(_settled(self), name),
-    )
+def _empty(batch: int, heads: tuple[Heads, ...], tokens: int) -> list[Tensor]:
+    return [torch.empty((batch, n, tokens, width), dtype=x, device="cpu") for n, width, x in heads]
 
 
 def _subclass(base: Any) -> type:
+    def cumulative_length(self: Any) -> int:
+        with _lock:
+            own = _attributes(self)
+            return int(own["cumulative_length"] + ("_held" in own and own["_held"].buffer.appended))
+
     def get_seq_length(self: Any) -> Any:
-        room = _attributes(self).get("_room")
-        return base.get_seq_length(self) if base.is_sliding or room is None else room.end
+        held = _attributes(self).get("_held")
+        return base.get_seq_length(self) if held is None else held.buffer.length
 
-    def reorder_cache(self: Any, beam_idx: Tensor) -> None:
-        room = self._room
-        room.both = [x.index_select(0, beam_idx.to(x.device)) for x in room.both]
-        room.batch = len(beam_idx)
+    def reorder_cache(self: Any, beam_idx: Any) -> None:
+        is_an_order = type(beam_idx) is Tensor and beam_idx.ndim == 1 and beam_idx.dtype in _INDICES
+        is_stock = base.reorder_cache is _REORDER
+        if not (is_stock and is_an_order and self._held.buffer.reorder(beam_idx.tolist())):
+            _settled(self).reorder_cache(beam_idx)
 
-    own = {name: _settling(name) for name in ("keys", "values", "__dict__", "__reduce_ex__")}
-    methods = {"get_seq_length": get_seq_length, "reorder_cache": reorder_cache}
-    return type(base)(base.__name__, (base,), {"__slots__": (), **own, **methods})  # type: ignore[no-any-return]
+    def settling(name: str) -> property:
+        return property(lambda self: getattr(_settled(self), name))
+
+    own: dict[str, Any] = {x: settling(x) for x in ("keys", "values", "__dict__", "__reduce_ex__")}
+    own["__setattr__"] = lambda self, name, value: setattr(_settled(self), name, value)
+    own["__delattr__"] = lambda self, name: delattr(_settled(self), name)
+    own["reorder_cache"] = reorder_cache
+    if base.is_sliding:
+        own["cumulative_length"] = property(cumulative_length)
+    else:
+        own["get_seq_length"] = get_seq_length
+    return type(base)(base.__name__, (base,), {"__slots__": (), **own})  # type: ignore[no-any-return]
 
 
+def _stock(method: Any) -> Any:
+    return method if method.__code__.co_filename == cache_utils.__file__ else None
+
+
+_INDICES = torch.int32, torch.int64
 _GROWING = {base: _subclass(base) for base in (DynamicLayer, DynamicSlidingWindowLayer)}
 _PLAIN = {own: base for base, own in _GROWING.items()}
-_UPDATES = {
-    kind: kind.update  # type: ignore[attr-defined]
-    for kind in (*_GROWING, *_PLAIN)
-    if kind.update.__code__.co_filename == cache_utils.__file__  # type: ignore[attr-defined]
-}
+_UPDATES = {kind: _stock(kind.update) for kind in (*_GROWING, *_PLAIN)}  # type: ignore[attr-defined]
+_REORDER = _stock(DynamicLayer.reorder_cache)
 
 
-def is_growing(layer: Any) -> bool:
-    return type(layer) in _PLAIN
+def held_by(layer: Any) -> Held | None:
+    return _attributes(layer).get("_held") if type(layer) in _PLAIN else None
 
 
-def length(layer: Any, batch: int, heads: tuple[Heads, ...]) -> int | None:
-    """Its tokens, or None unless its update would only join new ones like these to them."""
+def buffer_of(layer: Any, batch: int, heads: tuple[Heads, ...]) -> "_native.KvBuffer | None":
+    """None unless its update would only join new tokens like these to those that it has."""
     kind = type(layer)
     if kind not in _UPDATES or _UPDATES[kind] is not kind.update:
         return None
-    own = _attributes(layer)
-    if "update" in own or own.get("record_past") or own.get("sliding_window", 2) < 2:
+    held = (own := _attributes(layer)).get("_held")
+    if held is not None:
+        return held.buffer if held.batch == batch and held.heads == heads else None
+    if own.keys() & {"update", "reorder_cache"} or own.get("record_past"):
         return None
-    if (room := own.get("_room")) is not None:
-        return room.end - room.start if room.batch == batch and room.heads == heads else None
+    if (most_kept := own.get("sliding_window", sys.maxsize) - 1) < 1:
+        return None
     if not layer.is_initialized:
-        return 0
-    keys, values = layer.keys, layer.values
-    for past, (count, width, dtype) in zip((keys, values), heads, strict=True):
-        if type(past) is not Tensor or past.dtype != dtype or not past.is_cpu or past.ndim != 4:
-            return None
-        if past.shape != (batch, count, keys.shape[2], width):
-            return None
-    return int(keys.shape[2])
+        layer.lazy_initialization(*(both := _empty(batch, heads, 0)))
+    elif not _are_like(both := [layer.keys, layer.values], batch, heads):
+        return None
+    keys, values = map(capsule, both)
+    buffer = _native.KvBuffer(keys, values, most_kept, machine.threads())
+    own.update(_held=Held(buffer, batch, heads, torch.is_inference_mode_enabled()))
+    layer.__class__ = _GROWING[kind]
+    own.update(keys=None, values=None)
+    return buffer
 
 
-def grow(layer: Any, rows: Tensor, heads: tuple[Heads, ...]) -> list[Tensor]:
-    """All its keys and values, with places at the end for the tokens of the rows."""
-    (batch, count, _), own = rows.shape, _attributes(layer)
-    room: _Room | None = own.get("_room")
-    if not layer.is_initialized:
-        both = [rows.new_empty((batch, n, count, width), dtype=x) for n, width, x in heads]
-        layer.lazy_initialization(*both)
-        layer.keys, layer.values = both
-        if layer.is_sliding:
-            layer.cumulative_length += count
-            layer.keys, layer.values = (x[:, :, 1 - layer.sliding_window :] for x in both)
-        return both
-    if room is None or room.end + count > room.size:
-        pasts = [layer.keys, layer.values] if room is None else room.tokens()
-        own["_room"] = room = _Room(pasts, count, heads)
-        layer.__class__ = _GROWING.get(type(layer), type(layer))
-        own["keys"] = own["values"] = None
-    room.end += count
-    both = room.tokens()
-    if layer.is_sliding:
-        layer.cumulative_length += count
-        room.start = max(room.start, room.end + 1 - layer.sliding_window)
-    return both
+def _are_like(both: list[Any], batch: int, heads: tuple[Heads, ...]) -> bool:
+    count, width, dtype = heads[0]
+    return dtype in DTYPES and all(
+        type(x) is Tensor and x.is_cpu and x.ndim == 4 and x.dtype == dtype and x.stride(3) == 1
+        and x.shape == (batch, count, both[0].shape[2], width)
+        for x in both
+    )  # fmt: skip
+
+
+def share_between_beams(layer: Any) -> None:
+    """Of a layer that has just been filled, if it looks as if its items were beams."""
+    keys = layer.keys if type(layer) is DynamicLayer else None
+    if type(keys) is Tensor and keys.ndim == 4 and len(keys) > 1 and keys.numel():  # noqa: SIM102
+        if torch.equal(keys[0, :, -1], keys[1, :, -1]):
+            buffer_of(layer, len(keys), ((keys.shape[1], keys.shape[3], keys.dtype),) * 2)
