@@ -2,6 +2,7 @@
 
 #include <cfloat>
 #include <cmath>
+#include <optional>
 #include <stdexcept>
 
 #include "core/visibility.h"
@@ -90,16 +91,21 @@ float attend_split(const Problem& problem, const RowGroup& group, int64_t split,
   const int count = group.queries.size();
   alignas(64) float queries[kMostDirectRows][kMaxWidth];
   DirectRow rows[kMostDirectRows];
-  std::vector<Visibility> visibility;
-  visibility.reserve(count);
+  // Neighbours mostly have one head.
+  std::optional<Visibility> of_heads[kMostDirectRows];
+  const Visibility* visibility[kMostDirectRows];
+  Rows of_head;
   for (int r = 0; r < count; ++r) {
     const Query& query = group.queries[r];
-    problem.kernel->sample_row(rows_of(problem, problem.query, sequence, query.head), query.token,
-                               queries[r]);
-    for (int c = 0; c < problem.width(); ++c) queries[r][c] *= problem.scale;
+    if (r > 0 && query.head == group.queries[r - 1].head) {
+      visibility[r] = visibility[r - 1];
+    } else {
+      visibility[r] = &of_heads[r].emplace(problem, sequence, query.head);
+      of_head = rows_of(problem, problem.query, sequence, query.head);
+    }
+    problem.kernel->read_query(of_head, query.token, problem.scale, queries[r]);
     partials.clear(partial, r);
     rows[r] = {.query = queries[r], .sums = partials.sums(partial, r), .level = -FLT_MAX};
-    visibility.emplace_back(problem, sequence, query.head);
   }
 
   TileReader keys(problem, problem.key, group), values(problem, problem.value, group);
@@ -109,7 +115,7 @@ float attend_split(const Problem& problem, const RowGroup& group, int64_t split,
     KeyBits present = 0;
     int blind = 0;  // Leading rows that see nothing here, as under causality.
     for (int r = 0; r < count; ++r) {
-      visibility[r].read_one(group.queries[r].token, tile, rows[r]);
+      visibility[r]->read_one(group.queries[r].token, tile, rows[r]);
       present |= rows[r].visible;
       blind += !present;
     }
@@ -138,6 +144,12 @@ void merge_row(const Problem& problem, const RowGroup& group, int r, const Parti
   const Query& query = group.queries[r];
   const Range splits{group.first_partial, group.first_partial + splits_of(sequence)};
   const Matrix sink = problem.sinks.matrix(0, query.head);
+  if (splits.size() == 1 && !sink && !query.lse && partials.mass(splits.begin, r) != 0) {
+    const float* const sums = partials.sums(splits.begin, r);
+    const float share = 1 / partials.mass(splits.begin, r);
+    for (int c = 0, width = problem.value_width(); c < width; ++c) query.out[c] = share * sums[c];
+    return;
+  }
   const double sink_logit = sink ? *sink.floats(0) : -INFINITY;
 
   double level = std::max<double>(-FLT_MAX, sink_logit);

@@ -59,6 +59,7 @@ struct Kernel {
 
   void (*write_output)(const RunningRows&, const OutputRows&, float* work);
 
+  void (*read_query)(const Rows&, int64_t token, float scale, float* out);
   // Returns the sum over the rows of the variance that a page's codes put on a score.
   float (*attend_direct)(const DirectTile&, DirectRow* rows, int count, float* work);
 

@@ -21,6 +21,8 @@ constexpr int kMostPartsPerThread = 8;
 constexpr int kTokensPerRead = 8;
 // Under this many products, or floats to pack, a second thread costs more than it saves.
 constexpr int64_t kFewestProductsToShare = 1 << 15, kFewestFloatsToShare = 3 << 12;
+// The same for a thread that is already waiting.
+constexpr int64_t kFewestFloatsToPost = 1 << 10;
 constexpr int kWidenedAtOnce = 32;
 // A slice is loud if it has this many times the energy of most, of which there must be enough.
 constexpr float kLoudEnergy = 4;
@@ -74,7 +76,9 @@ bool Packed::is_resolved(const Kernel& kernel, const LinearCall& call, int token
 // Calls the body with each call's index and a range of tokens, on as many threads as that is worth.
 template <class Body>
 void share_tokens(Threads threads, int calls, int tokens, int64_t floats, Body body) {
-  const int parts = floats < kFewestFloatsToShare ? 1 : std::min(tokens, threads.members());
+  const int64_t fewest = threads.post ? kFewestFloatsToPost : kFewestFloatsToShare;
+  const int parts =
+      std::clamp<int64_t>(floats / (fewest / 2), 1, std::min(tokens, threads.members()));
   run_jobs(threads, parts, [&](int64_t part) {
     for (int index = 0; index < calls; ++index)
       body(index, tokens * part / parts, tokens * (part + 1) / parts);

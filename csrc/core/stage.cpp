@@ -10,7 +10,7 @@ namespace attn8 {
 namespace {
 
 // Under this many floats, a second thread costs more than it saves.
-constexpr int64_t kFewestFloatsToShare = 1 << 13;
+constexpr int64_t kFewestFloatsToShare = 1 << 11;
 // Lets a step read or write a whole vector past its end, and keeps rows out of one cache set.
 constexpr int kSpareFloats = 3 * kRowAlign;
 

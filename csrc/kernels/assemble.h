@@ -45,6 +45,7 @@ constexpr Kernel assemble() {
       .read_bias = read_bias,
       .adjust = adjust,
       .write_output = write_output,
+      .read_query = read_query,
       .attend_direct = attend_direct,
       .run_steps = run_steps,
       .linear = linear_kernel<Narrow>(),

@@ -7,7 +7,7 @@ from attn8.blocks.long_attention import Decided
 from attn8.blocks.program import NativeCall
 from attn8.blocks.steps import AttentionOperands, LinearOperands, Register
 from attn8.dispatch import record
-from attn8.dispatch.caller import Caller
+from attn8.dispatch.caller import Tally, this_thread
 from attn8.dispatch.decide import TOO_FEW_QUERIES
 from attn8.intercept.handler import Handler
 from attn8.spec.weight_format import Form
@@ -19,16 +19,25 @@ class Size(NamedTuple):
     keys: dict[Register, int]  # Of each layer of the cache.
 
 
-def count(
-    call: NativeCall, registers: list[Any], layers: list[Caller], decided: Sequence[Decided]
-) -> None:
-    for caller in layers:
-        caller.linear_calls += 1
-    handlers = [registers[number] for stage in call.stages for (number,) in stage.handlers]
-    for handler, (decision, _) in zip(handlers, decided, strict=False):
-        handler.caller.count(decision.reason)
-    for handler in () if decided else filter(None, handlers):
-        record.count_short(_short_reason(handler), handler.caller)
+class Counts:
+    """Of one native call, on one set of operands."""
+
+    def __init__(self, call: NativeCall, operands: list[Any]) -> None:
+        layers = [operands[x.setting.number].caller for stage in call.stages for x in stage.layers]
+        self._handlers = [operands[x.number] for stage in call.stages for x in stage.handlers]
+        short = [(x.caller, _short_reason(x)) for x in self._handlers if x is not None]
+        self._linear, self._short = Tally(linear=layers), Tally(short=short)
+        self._notices = {x.notices for x, _ in short}
+
+    def add(self, decided: Sequence[Decided]) -> None:
+        self._linear.pending += 1
+        for handler, (decision, _) in zip(self._handlers, decided, strict=False):
+            handler.caller.count(decision.reason)
+        if not decided:
+            self._short.pending += 1
+            this_thread.calls += len(self._handlers)
+            for notices in self._notices:
+                notices.met_attention = True
 
 
 def _short_reason(handler: Handler) -> str:

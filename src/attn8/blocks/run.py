@@ -107,7 +107,7 @@ class Runner:
                 if (x := registers[number]) is not None
             ]
             keys = key_counts(self.program, registers, tokens) if recorders.open else None
-            native, callers = weights.bound(part)
+            native, counter = weights.bound(part)
             if (widened := native.run(given, batch, tokens, precisions, skips, threads)) is None:
                 if not any(stage.handlers for stage in part.stages):
                     raise ValueError("a tensor does not fit its fused block")
@@ -115,7 +115,7 @@ class Runner:
             if skips:
                 padding.calls += 1
             if is_counted:
-                counts.count(part, registers, callers, decided)
+                counter.add(decided)
                 if keys is not None:
                     size = counts.Size(batch, tokens, keys)
                     counts.list_calls(part, registers, weights.isa, size, widened, decided)

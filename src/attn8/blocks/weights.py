@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage
 
 from attn8.backends.cpu import _native, machine
 from attn8.backends.cpu.backend import capsule
+from attn8.blocks.counts import Counts
 from attn8.blocks.errors import UnfusableError
 from attn8.blocks.program import NativeCall, Stage
 from attn8.blocks.steps import LinearOperands
@@ -42,17 +43,15 @@ class Weights:
 
     def __init__(self, operands: list[Any], layers: dict[LinearOperands, NativeLayer]) -> None:
         self.operands, self.isa, self._layers = operands, machine.selected(), layers
-        self._calls: dict[NativeCall, tuple[_native.Program, list[Caller]]] = {}
+        self._calls: dict[NativeCall, tuple[_native.Program, Counts]] = {}
 
-    def bound(self, call: NativeCall) -> tuple["_native.Program", list[Caller]]:
-        """The call on these weights, and the counts of its linear layers."""
+    def bound(self, call: NativeCall) -> tuple["_native.Program", Counts]:
+        """The call on these weights, and who counts it."""
         if call not in self._calls:
             places = {register: place for place, register in enumerate(call.tensors)}
             stages = [(*self._native(x), [places[y] for y in x.tensors]) for x in call.stages]
-            callers = [
-                self.operands[y.setting.number].caller for x in call.stages for y in x.layers
-            ]
-            self._calls[call] = _native.Program(self.isa, stages, len(places)), callers
+            program = _native.Program(self.isa, stages, len(places))
+            self._calls[call] = program, Counts(call, self.operands)
         return self._calls[call]
 
     def _native(self, stage: Stage) -> tuple[Any, ...]:
@@ -87,11 +86,12 @@ class LiveWeights(Weights):
         super().__init__(held, {x: _native_layer(held, x) for x in linear})
 
     def _read(self) -> list[Any]:
-        tensors = [*self._plain, *map(_codes, self._coded)]
+        codes = [*map(_codes, self._coded)]  # Others may replace or move them, but no more.
         return [
-            *map(storage_address, tensors),
-            *map(Tensor.storage_offset, tensors),
-            *map(Tensor.stride, tensors),
+            *map(id, codes),
+            *map(storage_address, (*codes, *self._plain)),
+            *map(Tensor.storage_offset, self._plain),
+            *map(Tensor.stride, self._plain),
         ]
 
     def are_current(self) -> bool:

@@ -6,7 +6,7 @@ import threading
 import warnings
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -21,6 +21,7 @@ _KEY_BYTES, _TAG_BYTES = 8, 256
 
 _lock = threading.Lock()
 _callers: "weakref.WeakValueDictionary[bytes, Caller]" = weakref.WeakValueDictionary()
+_tallies: "weakref.WeakSet[Tally]" = weakref.WeakSet()
 
 
 class _Thread(threading.local):
@@ -105,6 +106,30 @@ class Caller:
             self.notices.give(_NO_ATTENTION)
 
 
+class Tally:
+    """Counts the calls of many layers at once. Each learns of them when a total is wanted."""
+
+    def __init__(
+        self, linear: Sequence[Caller] = (), blocks: Sequence[Caller] = (),
+        short: Sequence[tuple[Caller, str]] = (),
+    ) -> None:  # fmt: skip
+        self.pending, self._callers = 0, (linear, blocks, short)
+        with _lock:
+            _tallies.add(self)
+
+    def settle(self) -> None:
+        calls, self.pending = self.pending, 0
+        linear, blocks, short = self._callers if calls else ((), (), ())
+        for caller in linear:
+            caller.linear_calls += calls
+        for caller in blocks:
+            caller.block_calls += calls
+        for caller, reason in short:
+            caller.short_calls[reason] += calls
+
+    __del__ = settle
+
+
 @functools.lru_cache(maxsize=1024)
 def _stranger(name: bytes) -> Caller:
     """Stands for a layer of an exported program whose model is gone."""
@@ -159,6 +184,8 @@ def total(callers: Iterable[Caller]) -> Stats:
     low_precision = linear = blocks = 0
     reasons, unfused = Counter[str](), Counter[str]()
     with _lock:
+        for tally in _tallies:
+            tally.settle()
         for caller in callers:
             low_precision += caller.low_precision
             linear, blocks = linear + caller.linear_calls, blocks + caller.block_calls

@@ -13,6 +13,7 @@ from attn8.spec.dtypes import DTYPE_NUMBERS, NUMBERED_DTYPES
 from attn8.spec.weight_format import DTYPES, Form
 from attn8.stored import BUILDERS, reduced
 from attn8.torch_private import (
+    is_traced,
     no_function_handling,
     operator_name,
     refuse_as_data,
@@ -118,7 +119,9 @@ class CodedWeight(Tensor):
     def decoded(self, rows: Tensor | None = None) -> Tensor:
         if (floats := self.history.floats) is None:
             form, dtype = [int(x) for x in self.form], DTYPE_NUMBERS[self.dtype]
-            dense: Tensor = torch.ops.attn8.decode.default(self.codes, form, dtype, rows)
+            is_eager = type(self.codes) is Tensor and not is_traced() and self.codes.is_cpu
+            decode = _decode if is_eager else torch.ops.attn8.decode.default
+            dense: Tensor = decode(self.codes, form, dtype, rows)
         else:
             dense = floats.clone() if rows is None else floats.index_select(0, rows)
         return dense if rows is not None or self.is_whole else dense.as_strided(*_view_of(self))
@@ -126,6 +129,9 @@ class CodedWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, name = kwargs or {}, operator_name(func)
+        is_lookup = name == "embedding" and type(args[0]) is CodedWeight
+        if is_lookup and (rows := args[0]._rows(name, args[1:])) is not None:
+            return rows  # Each step of decoding asks, so this comes first.
         if (out := func.decompose(*args, **kwargs)) is not NotImplemented:
             return out  # Inference mode hands composite operators over whole.
         if any(type(x) is CodedWeight for x in _flat(written_arguments(func, args, kwargs))):
@@ -136,7 +142,7 @@ class CodedWeight(Tensor):
             out = own._view(func, args[1:], kwargs)
         elif own is not None and name == "_to_copy":
             out = own._copy(kwargs.get("dtype") or own.dtype, kwargs)
-        elif own is not None and name in ("embedding", "index", "index_select"):
+        elif own is not None and name in ("index", "index_select"):
             out = own._rows(name, args[1:])
         else:
             out = cls.run_product(name, args, kwargs)

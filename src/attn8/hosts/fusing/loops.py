@@ -179,5 +179,10 @@ def _offer_turns(loop: ast.For, mark: str, module: str, writes: list[str]) -> No
     assignments = "\n        ".join(map(_ASSIGNMENT.format, writes))
     source = _LOOP.format(mark=mark, module=module, assignments=assignments)
     new = _parsed(source, loop)
+    match loop.iter:
+        case ast.Call(func=ast.Name(id="enumerate"), args=[items, *_]) | items:
+            if isinstance(items, ast.Subscript) and isinstance(items.slice, ast.Slice):
+                call = _parsed(f"{mark!r}.to_slice(ITEMS)", loop).value
+                call.args, items.value = [items.value], call
     new.iter.value.value.args[1], new.body[-1].targets = loop.iter, [loop.target]
     loop.target, loop.iter, loop.body = new.target, new.iter, [*new.body, *loop.body]

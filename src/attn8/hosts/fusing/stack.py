@@ -20,7 +20,7 @@ from attn8.blocks.guards import CONSTANTS
 from attn8.blocks.passes.join import joined, register_of
 from attn8.blocks.run import Runner
 from attn8.blocks.steps import Register, View
-from attn8.dispatch.caller import Caller
+from attn8.dispatch.caller import Caller, Tally
 from attn8.hosts import classify
 from attn8.hosts.fusing import modules
 from attn8.hosts.fusing.arguments import Arguments, transformers_host
@@ -58,7 +58,7 @@ class Stack(Variant):
         super().__init__(arguments, capture)
         calls = [] if self.reason else calls
         self._items = arguments.items[: self.turns]
-        self.callers = [x.caller for x in calls]
+        self.tally = Tally(blocks=[x.caller for x in calls])
         # Each block's test of its shapes. The place of a tensor that a block makes is its width.
         self._tests = [*dict.fromkeys((x.takes, x.places) for x in calls)]
         for call in calls:

@@ -8,6 +8,8 @@ from itertools import islice
 from types import MethodType
 from typing import Any
 
+from torch import nn
+
 from attn8.blocks.errors import UnfusableError
 from attn8.blocks.guards import Guards
 from attn8.hosts.fusing.call import is_only_intercepted, why_not_now
@@ -63,6 +65,11 @@ class Loop:
     def start(self, module: Any, items: Any) -> "Turns":
         return Turns(self, module, iter(items))
 
+    @staticmethod
+    def to_slice(items: Any) -> Any:
+        """A slice of a ModuleList is a new module, which takes longer to make than to run."""
+        return [*items] if type(items) is nn.ModuleList else items
+
 
 class Turns:
     """Of one run of a loop."""
@@ -106,8 +113,7 @@ class Turns:
             assigned = stack.run(arguments, variants.release_weights)
         except UnfusableError:
             return None
-        for caller in stack.callers:
-            caller.block_calls += 1
+        stack.tally.pending += 1
         self._next = turn + stack.turns
         next(islice(self.items, stack.turns - 1, stack.turns - 1), None)
         return assigned

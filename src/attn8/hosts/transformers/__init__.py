@@ -16,6 +16,7 @@ def is_supported() -> bool:
 
 def connect() -> None:
     if "transformers.modeling_utils" in sys.modules and is_supported():
+        import attn8.hosts.transformers.processors
         import attn8.hosts.transformers.route  # noqa: F401
 
 
