@@ -31,7 +31,7 @@ from attn8.hosts.patch import (
     patch_of,
 )
 from attn8.hosts.policy import Policy
-from attn8.hosts.runners import RUNNERS, run_block, run_stack, runner_for
+from attn8.hosts.runners import RUNNERS, run_block, run_padded, run_stack, runner_for
 from attn8.hosts.structure import Structure
 from attn8.spec.method import Method
 from attn8.torch_private import is_compiled, is_replica
@@ -104,13 +104,12 @@ def _update(root: nn.Module, prefix: str, installation: Installation) -> None:
     modules = dict(tree(root, prefix))
     roles = dict(_wanted(modules, installation))
     blocks = blocks_among(modules, {name: x[0] for name, x in roles.items() if x})
-    for name in (*blocks, *stacks_among(modules, blocks)):
+    stacks, models = stacks_among(modules, blocks), transformers.whole_models(modules, blocks)
+    for name in roles.keys() & {*blocks, *stacks, *models}:
         if method := installation.policy.for_attention(name):
             role = wrapped((roles[name] or (None,))[0])
-            roles[name] = (
-                role._replace(is_block=name in blocks, is_stack=name not in blocks),
-                method,
-            )
+            flags = name in blocks, name in stacks, name in models
+            roles[name] = Role(*role[:4], *flags), method
     for name, wanted in roles.items():
         module, patch = modules[name], patch_of(modules[name])
         if has_coded_weights(module):
@@ -148,8 +147,8 @@ def _attends(role: Role) -> bool:
 def runner_of(patch: Patch, module: nn.Module) -> Forward:
     role = patch.role
     fuses = role.is_block and role.kind != ENCODER_LAYER  # That runner knows when it may.
-    runners = [run_root] * patch.is_root + [run_block] * fuses + [run_stack] * role.is_stack
-    runners.append(RUNNERS[role.kind])
+    runners = [run_root] * patch.is_root + [run_padded] * role.is_padded
+    runners += [run_block] * fuses + [run_stack] * role.is_stack + [RUNNERS[role.kind]]
     patch.runners = tuple(runner_for(runner, module) for runner in runners)
     return patch.runners[0]
 

@@ -45,6 +45,7 @@ class Role(NamedTuple):
     writes_out: bool = False  # Whether its name says that its products and softmax are attention.
     is_block: bool = False  # Whether it may run fused.
     is_stack: bool = False  # Whether it holds a list of blocks, which may run as one program.
+    is_padded: bool = False  # Whether it is a whole model of transformers that has such blocks.
 
 
 @dataclass(eq=False)
@@ -54,9 +55,7 @@ class Patch:
     handler: Handler | None  # None once removed, for a wrapper that another library has built upon.
     is_root: bool = False
     replaced: Forward | None = None  # The instance's own forward, if it had one.
-    runners: tuple[
-        Forward, ...
-    ] = ()  # Each calls the next: a root's, a block's or stack's, its kind's.
+    runners: tuple[Forward, ...] = ()  # Each calls the next: a root's, its role's, its kind's.
     structure: Structure | None = None  # A root's, as it was when it was last classified.
 
     def attach(self, module: nn.Module, runner: Forward | None) -> None:

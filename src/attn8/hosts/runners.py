@@ -142,6 +142,21 @@ def run_stack(patch: Patch, target: Any, /, *args: Any, **kwargs: Any) -> Any:
     return patch.runners[-1](patch, target, *args, **kwargs)
 
 
+def run_padded(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+    runner = patch.runners[-1 - patch.role.is_stack]
+    if patch.handler is None or is_compiling() or is_traced():
+        return runner(patch, target, *args, **kwargs)
+    call = functools.partial(runner, patch, target, *args, **kwargs)
+    return _padding().run(target, call, args, kwargs)
+
+
+@functools.cache
+def _padding() -> Any:
+    from attn8.hosts.transformers import padding  # It imports transformers.
+
+    return padding
+
+
 RUNNERS: dict[str, Forward] = {
     classify.UNWATCHED: run_unwatched,
     classify.WATCHED: run_watched,

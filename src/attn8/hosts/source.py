@@ -26,7 +26,7 @@ _PLAIN_METHODS = {name for kind in (torch.Tensor, list, dict, str) for name in d
 }
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # These call attention under its own name, if at all, so what they call unseen is no attention.
-_OPEN_BOOKS = ("transformers.",)
+_OPEN_BOOKS = ("transformers.", "sentence_transformers.")
 _NOT_FOLLOWED = ("torch", "math", "builtins", "einops", "numpy", "typing", "warnings", "logging")
 _MOST_FUNCTIONS = 60
 _UNKNOWN = object()

@@ -43,7 +43,7 @@ def _installation(state: State, policy: Policy) -> Installation:
 
 def reduce_patch(patch: Patch, kind: str = "patch") -> tuple[Any, ...]:
     state: State = {"role": patch.role._asdict(), "is_root": patch.is_root}
-    del state["role"]["is_stack"]  # Its first call finds that out.
+    del state["role"]["is_stack"], state["role"]["is_padded"]  # Its first call finds these out.
     if patch.handler is not None:
         state |= {"name": patch.handler.caller.name, "method": patch.handler.method._asdict()}
     return reduced(kind, state, patch.installation, patch.replaced)

@@ -20,6 +20,16 @@ def connect() -> None:
         import attn8.hosts.transformers.route  # noqa: F401
 
 
+def whole_models(modules: dict[str, nn.Module], blocks: list[str]) -> list[str]:
+    """The outermost models of transformers around these blocks."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    found = set()
+    for parts in (x.split(".") for x in blocks):
+        holders = (".".join(parts[:depth]) for depth in range(len(parts)))
+        found.add(next((x for x in holders if isinstance(modules.get(x), base)), None))
+    return [x for x in found if x is not None and x not in blocks]
+
+
 def require() -> None:
     import transformers.modeling_utils
 

@@ -43,7 +43,11 @@ class CachePlace(NamedTuple):
         return getattr(cache, self.part) if self.part else cache
 
     def update(self, cache: Any, key: Tensor, value: Tensor, args: Any, kwargs: Any) -> Any:
-        return self.of(cache).update(key, value, self.number, *args, **kwargs)
+        both = (own := self.of(cache)).update(key, value, self.number, *args, **kwargs)
+        if self.part == _PARTS[1]:
+            for layer in getattr(own, "layers", [])[self.number :][:1]:
+                growing.share_between_beams(layer)
+        return both
 
     def read(self, cache: Any) -> tuple[Tensor, Tensor]:
         layer = self.of(cache).layers[self.number]
@@ -64,9 +68,6 @@ class CachePlace(NamedTuple):
 
     def mark(self, cache: Any, is_filled: bool) -> None:
         cache.is_updated[self.number] = is_filled
-        if is_filled:
-            for layer in getattr(cache.cross_attention_cache, "layers", [])[self.number :][:1]:
-                growing.share_between_beams(layer)
 
     def held(self, cache: Any, batch: int, appended: tuple[Heads, ...] | None) -> Any:
         own = getattr(cache, self.part) if self.part else cache

@@ -95,6 +95,10 @@ def held_by(layer: Any) -> Held | None:
     return _attributes(layer).get("_held") if type(layer) in _PLAIN else None
 
 
+def is_empty(layer: Any) -> bool:
+    return type(layer) in _GROWING and not layer.is_initialized
+
+
 def buffer_of(layer: Any, batch: int, heads: tuple[Heads, ...]) -> "_native.KvBuffer | None":
     """None unless its update would only join new tokens like these to those that it has."""
     kind = type(layer)
