@@ -8,8 +8,10 @@ import ast
 import builtins
 import functools
 import inspect
+import linecache
 import re
 import textwrap
+import tokenize
 import types
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -202,9 +204,11 @@ def _step(target: Any, step: str) -> list[Any]:
 
 @functools.lru_cache(maxsize=4096)
 def _parse(code: types.CodeType) -> _Code | None:
+    # inspect.getsource would first look at every module that is loaded.
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
     try:
-        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(code))).body
-    except (OSError, TypeError, ValueError, SyntaxError):
+        (definition,) = ast.parse(textwrap.dedent("".join(inspect.getblock(lines)))).body
+    except (ValueError, SyntaxError, tokenize.TokenError):
         return None
     if not isinstance(definition, ast.FunctionDef) or definition.name != code.co_name:
         return None

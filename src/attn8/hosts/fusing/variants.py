@@ -1,8 +1,10 @@
 """Keeps the captures of one block, or of one place in a loop over blocks."""
 
+import gc
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from attn8.blocks.capture.recorder import hidden_place
@@ -15,6 +17,18 @@ _FREE_CAPTURES, _CALLS_PER_CAPTURE = 32, 32
 _MOST_VARIANTS, MOST_SIGNATURES = 16, 64
 
 _lock = threading.RLock()
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A capture's many small objects would set off a full one, which takes ten times as long."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Variants:
@@ -32,7 +46,7 @@ class Variants:
         if (found := self._current(key, arguments)) is not None:
             return found
         hidden_place(arguments.tensors)
-        with _lock:
+        with _lock, _without_collections():
             return self._current(key, arguments) or self._capture(key, capture)
 
     def _current(self, key: Any, arguments: Arguments) -> Variant | None:
