@@ -79,5 +79,10 @@ def mark_cache(layer: CacheLayer, cache: Any, is_filled: bool) -> tuple[()]:
     return ()
 
 
+def collect(hook: Any, args: Any, result: Any) -> tuple[()]:
+    hook(None, args, result)
+    return ()
+
+
 def _by_token(out: Tensor) -> Tensor:
     return out.transpose(1, 2).flatten(2)

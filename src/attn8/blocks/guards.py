@@ -1,19 +1,40 @@
 """All that a capture has read, apart from its arguments, and whether it would read the same now."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy
 import torch
 
 from attn8.backends.cpu import _native
+from attn8.blocks.errors import UnfusableError
 
 MISSING: Any = object()  # The value of a key that is absent, or of a call that raises.
+
+
+class Withheld:
+    """In place of an argument that differs in each call, and that a block may only hand on."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "withheld"
+
+    def refuse(self, *_: Any) -> NoReturn:
+        raise UnfusableError("it looks at an argument that is meant for its cache")
+
+    __getattr__ = __bool__ = __eq__ = __ne__ = __getitem__ = __len__ = __iter__ = __index__ = refuse
+    __lt__ = __le__ = __gt__ = __ge__ = refuse
+    __hash__ = object.__hash__
+
+
+WITHHELD = Withheld()
 
 # Nothing can change these, or be reached through them.
 CONSTANTS = frozenset(
     [type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range]
     + [torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo]
+    + [Withheld]
     + [x for x in numpy.sctypeDict.values() if issubclass(x, numpy.number | numpy.bool_)]
 )
 
@@ -26,7 +47,7 @@ class Guards:
         # How each value was read, of what, with which key, name or arguments, and the value.
         self._reads: list[tuple[str, Any, Any, Any]] = []
         self._known: set[tuple[Any, ...]] = set()
-        self._of_cache: list[tuple[Callable[[Any], Any], Any]] = []
+        self._of_cache: dict[tuple[Callable[[Any, Any], Any], Any], Any] = {}
 
     def _note(self, how: str, subject: Any, key: Any, value: Any, known_as: Any = None) -> Any:
         if (own := known_as or (how, id(subject), key)) not in self._known:
@@ -62,16 +83,16 @@ class Guards:
         finally:
             self._note("call", function, args, value, (function, *map(id, args)))
 
-    def ask_of_cache(self, function: Callable[[Any], Any], cache: Any) -> Any:
-        """The same, of whichever cache a call brings."""
-        self._of_cache.append((function, value := function(cache)))
+    def ask_of_cache(self, function: Callable[[Any, Any], Any], place: Any, cache: Any) -> Any:
+        """The same, of a place in whichever cache a call brings."""
+        value = self._of_cache[function, place] = function(place, cache)
         return value
 
     def include(self, other: "Guards") -> None:
         for how, subject, key, value in other._reads:
             known_as = (subject, *map(id, key)) if how == "call" else None
             self._note(how, subject, key, value, known_as)
-        self._of_cache += other._of_cache
+        self._of_cache |= other._of_cache
 
     def close(self) -> None:
         """From now on, `hold` says whether all would be read the same."""
@@ -80,8 +101,8 @@ class Guards:
         self.hold = _native.Reads(self._reads, MISSING).are_unchanged
 
     def hold_for(self, cache: Any) -> bool:
-        for function, value in self._of_cache:  # noqa: SIM110  A generator takes longer.
-            if function(cache) != value:
+        for (function, place), value in self._of_cache.items():
+            if function(place, cache) != value:
                 return False
         return True
 

@@ -64,6 +64,8 @@ def bound_for(recorder: Recorder, stand_ins: dict[int, Tensor]) -> list[Any]:
             )
         elif node.op == "host_attention" and node.args[5] is None:
             own[node.args[6]] = attention
+        elif node.op == "collect":
+            own[node.args[0]] = lambda *_: None
     values = {node: recorder.value_of(node) for node in nodes if node.op == "bound"}
     return [own.get(node) or stand_ins.get(id(x), x) for node, x in values.items()]
 

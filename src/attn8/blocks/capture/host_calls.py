@@ -1,4 +1,4 @@
-"""What a block asks of its host library: its cache, and its function for attention.
+"""What a block asks of its host library: its cache, its attention, and its collectors of outputs.
 
 The host's objects are bound to the graph, and do the work when the block runs.
 """
@@ -67,6 +67,11 @@ def read_cache(recorder: Recorder, layer: CacheLayer, heads: Any) -> tuple[Trace
 
 def mark_cache(recorder: Recorder, layer: CacheLayer, is_filled: bool) -> None:
     recorder.graph.add("mark_cache", recorder.bind(layer), recorder.cache, is_filled)
+
+
+def collect(recorder: Recorder, hook: Any, args: Any, result: Any) -> None:
+    """Of a hook of the host's that only keeps a part's input or result."""
+    recorder.graph.add("collect", recorder.bind(hook), *recorder.exported((args, result)))
 
 
 def attend(

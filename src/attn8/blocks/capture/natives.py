@@ -29,7 +29,7 @@ from attn8.blocks.capture.reader import Reader
 from attn8.blocks.capture.recorder import Traced
 from attn8.blocks.capture.size_proxies import ShapeProxy, fixed, shown
 from attn8.blocks.errors import UnfusableError
-from attn8.blocks.guards import CONSTANTS, MISSING
+from attn8.blocks.guards import CONSTANTS, MISSING, WITHHELD
 from attn8.torch_private import jit_tracing_state
 
 _BUILTINS = (
@@ -214,6 +214,8 @@ def _read_dict(reader: Reader, name: str, table: Any, key: Any = None, default: 
 
 def _class_of(reader: Reader, x: Any) -> type:
     """Whatever else the code holds says itself what it stands for."""
+    if x is WITHHELD:
+        x.refuse()
     return reader.type_of(target_of(x)) if type(x) is Proxy else x.__class__
 
 

@@ -274,6 +274,9 @@ class Lowering:
     def _lower_mark_cache(self, _: Node, *arguments: Any) -> None:
         self._call(calls.mark_cache, arguments, 0)
 
+    def _lower_collect(self, _: Node, *arguments: Any) -> None:
+        self._call(calls.collect, arguments, 0)
+
     def _lower_item(self, node: Node, call: Node, place: int) -> Value | None:
         if call.op == "attention" and place == 0:
             return self._attention_output(node, call, self._calls[call][0])

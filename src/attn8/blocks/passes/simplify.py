@@ -4,7 +4,7 @@ from typing import Any
 
 from attn8.blocks.graph import Graph, Node, items_in
 
-_EFFECTS = ("attention", "update_cache", "mark_cache")
+_EFFECTS = ("attention", "update_cache", "mark_cache", "collect")
 
 
 def without_dead_nodes(graph: Graph) -> Graph:

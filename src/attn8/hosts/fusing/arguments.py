@@ -26,6 +26,8 @@ class Arguments:
     __slots__ = ("_places", "cache", "given", "shapes", "signature", "tensors")
 
     def __init__(self, args: Any, kwargs: dict[str, Any]) -> None:
+        if kwargs and (host := transformers_host()):
+            kwargs = host.with_indices_withheld(kwargs)
         self.given = args, kwargs
         self.tensors: list[Tensor] = []  # Each only once.
         self.shapes: list[torch.Size] = []

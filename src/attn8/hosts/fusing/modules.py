@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from attn8.blocks.capture import natives
+from attn8.blocks.capture import host_calls, natives
 from attn8.blocks.capture.proxies import target_of
 from attn8.blocks.capture.reader import Reader
 from attn8.blocks.capture.recorder import Scope
+from attn8.blocks.check import Replay
 from attn8.blocks.errors import UnfusableError
 from attn8.blocks.guards import CONSTANTS, MISSING
 from attn8.blocks.weights import Setting
@@ -72,22 +73,23 @@ def _call(reader: Reader, shown: Any, /, *args: Any, **kwargs: Any) -> Any:
     attributes, host = reader.dict_of(module), transformers_host()
     if any(guards.length(table) for table in global_forward_hooks):
         raise UnfusableError(_HOOK)
-    for table in (guards.look_up(attributes, name) for name in FORWARD_HOOKS):
-        if guards.length(table):
-            if not all(
-                host and host.is_a_collector(x) for x in target_of([*reader.show(table).values()])
-            ):
-                raise UnfusableError(_HOOK)
-            if guards.ask(host.is_collecting):
-                raise UnfusableError("outputs of its parts are wanted")
+    hooks, pre_hooks = (guards.look_up(attributes, name) for name in FORWARD_HOOKS)
+    hooks = target_of([*reader.show(hooks).values()]) if guards.length(hooks) else []
+    if guards.length(pre_hooks) or not all(host and host.is_a_collector(x) for x in hooks):
+        raise UnfusableError(_HOOK)
     is_stock = reader.in_class(reader.type_of(module), "_call_impl") is module_calls["_call_impl"]
     if not is_stock or guards.look_up(attributes, COMPILED_CALL) not in (None, MISSING):
         raise UnfusableError(_OWN_FORWARD)
     if (forward := guards.look_up(attributes, "forward")) is MISSING:
-        return run_forward(reader, module, args, kwargs)
-    if type(forward) is not Wrapper:
+        result = run_forward(reader, module, args, kwargs)
+    elif type(forward) is Wrapper:
+        result = reader.call(forward, args, kwargs)
+    else:
         raise UnfusableError(_OWN_FORWARD)
-    return reader.call(forward, args, kwargs)
+    for hook in hooks:
+        if guards.ask(host.is_collecting, hook):
+            host_calls.collect(reader.recorder, hook, *target_of((args[:1], result)))
+    return result
 
 
 def _call_wrapper(reader: Reader, wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
@@ -135,8 +137,9 @@ def run_forward(reader: Reader, module: nn.Module, args: Any, kwargs: dict[str, 
         recorder.scope = outer
 
 
-def unpatched_copy(block: nn.Module, attributes: dict[str, Any]) -> Callable[..., Any]:
-    """The forward of a copy of its modules, which shares all that they hold, and gets these too."""
+def unpatched_copy(block: nn.Module, replay: Replay) -> Callable[..., Any]:
+    """The forward of a copy of its modules, which shares all that they hold."""
+    host = transformers_host()
     copies: dict[int, Any] = {id(x): object.__new__(type(x)) for x in block.modules()}
 
     def copied(x: Any) -> Any:
@@ -148,7 +151,8 @@ def unpatched_copy(block: nn.Module, attributes: dict[str, Any]) -> Callable[...
 
     for module in block.modules():
         own = vars(copy := copies[id(module)])
-        own |= {name: copied(x) for name, x in without_patch(module).items()} | attributes
+        own |= {name: copied(x) for name, x in without_patch(module).items()}
+        own |= host.for_copy(module, replay) if host else {}
         own[MODULE_TABLES[2]] = {name: copied(x) for name, x in children_by_name(module).items()}
         if type(state := object.__getstate__(module)) is tuple:  # It has slots.
             for name, x in state[1].items():

@@ -134,10 +134,10 @@ def _checked_programs(
     recorder: Recorder, target: Target, arguments: Arguments, known: Programs
 ) -> Compiled:
     def run(replay: Replay) -> Any:
-        host, cache = transformers_host(), None
+        cache = None
         if arguments.cache is not None:
-            cache = host.CacheProxy(arguments.cache, replay.apply, replay.recorder)
-        forward = modules.unpatched_copy(target.module(), host.for_copies(replay) if host else {})
+            cache = transformers_host().CacheProxy(arguments.cache, replay.apply, replay.recorder)
+        forward = modules.unpatched_copy(target.module(), replay)
         args, kwargs = arguments.replaced(replay.tensors, cache)
         with replay:
             return forward(*args, **kwargs)

@@ -17,12 +17,13 @@ from attn8.blocks.capture.proxies import target_of
 from attn8.blocks.capture.reader import Reader
 from attn8.blocks.check import Replay
 from attn8.blocks.errors import UnfusableError
-from attn8.blocks.guards import Guards
+from attn8.blocks.guards import WITHHELD, Guards
 from attn8.hosts.transformers.cache_proxy import CacheProxy as CacheProxy
 from attn8.hosts.transformers.cache_proxy import is_a_cache as is_a_cache
 from attn8.hosts.transformers.cache_proxy import is_of_transformers
+from attn8.hosts.transformers.paged import with_indices_withheld as with_indices_withheld
 from attn8.hosts.transformers.route import CHECKED, route
-from attn8.torch_private import builtin_sdpa
+from attn8.torch_private import FORWARD_HOOKS, builtin_sdpa
 
 # transformers' SDPA function means nothing by these that a native step does not.
 _KNOWN = {"dropout", "scaling", "is_causal", "position_bias", "sliding_window", "position_ids"}
@@ -35,8 +36,12 @@ def is_a_collector(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == output_capturing.__name__
 
 
-def is_collecting() -> bool:
-    return bool(output_capturing._active_collector.get())
+def is_collecting(hook: Any) -> bool:
+    """Whether the hook would keep anything now."""
+    if not (collected := output_capturing._active_collector.get()):
+        return False
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    return "key" not in cells or cells["key"].cell_contents in collected
 
 
 def substitute(reader: Reader, function: Any) -> Callable[..., Any] | None:
@@ -48,8 +53,12 @@ def substitute(reader: Reader, function: Any) -> Callable[..., Any] | None:
     return None
 
 
-def for_copies(replay: Replay) -> dict[str, Any]:
-    """The attributes that send a copied module's attention to the check."""
+def for_copy(original: Any, replay: Replay) -> dict[str, Any]:
+    """The attributes that send a copied module's attention and collected outputs to the check."""
+
+    def collect(hook: Any, _: Any, args: Any, result: Any) -> None:
+        if is_collecting(hook):
+            replay.apply(host_calls.collect, hook, args[:1], result)
 
     def attend(host: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operands, options = _operands(args, kwargs)
@@ -57,7 +66,9 @@ def for_copies(replay: Replay) -> dict[str, Any]:
         own = HostAttention(functools.partial(host, module), None, meaning)
         return replay.apply(host_calls.attend, own, *operands, options)
 
-    return {CHECKED: attend}
+    hooks = vars(original)[FORWARD_HOOKS[0]].items()
+    own = {key: functools.partial(collect, x) if is_a_collector(x) else x for key, x in hooks}
+    return {CHECKED: attend, FORWARD_HOOKS[0]: own}
 
 
 class _Attention:
@@ -84,6 +95,8 @@ def _capture_attention(
     operands, options = _operands(args, kwargs)
     host, real, recorder = target_of(host), target_of(module), reader.recorder
     meaning = _meaning(host, module, operands, options, reader.guards)
+    if meaning is None and any(x is WITHHELD for x in kwargs.values()):
+        raise UnfusableError("its attention reads the indices of a paged cache")
     own = HostAttention(_Attention(name, host, is_eager, real), recorder.scope.handler, meaning)
     return reader.show(host_calls.attend(recorder, own, *target_of((*operands, options))))
 
@@ -91,7 +104,7 @@ def _capture_attention(
 def _operands(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if kwargs.get("dropout"):
         raise UnfusableError(DROPOUT)
-    options = dict(kwargs)
+    options = {name: x for name, x in kwargs.items() if x is not WITHHELD}
     operands = (*args, options.pop("attention_mask")) if "attention_mask" in options else args
     if len(operands) != 4:
         raise UnfusableError("it names the operands of its attention")

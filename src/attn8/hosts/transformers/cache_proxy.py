@@ -1,6 +1,5 @@
 """transformers' caches in a fused block: what its code may ask of one, and what then runs."""
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from attn8.blocks.capture.recorder import Recorder
 from attn8.blocks.capture.size_proxies import unknown_length
 from attn8.blocks.errors import UnfusableError
 from attn8.hosts.transformers import growing
+from attn8.hosts.transformers.paged import PagedStep
 
 _PARTS = ("self_attention_cache", "cross_attention_cache")
 _TRANSFORMERS = str(Path(transformers.__file__).parent)
@@ -22,7 +22,7 @@ _OF_HOSTS = (_TRANSFORMERS, str(Path(__file__).parent))
 
 
 def is_a_cache(x: Any) -> bool:
-    return isinstance(x, Cache)
+    return isinstance(x, Cache | PagedStep)
 
 
 def is_of_transformers(function: Any, homes: tuple[str, ...] = (_TRANSFORMERS,)) -> bool:
@@ -114,6 +114,8 @@ class CacheProxy:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # For isinstance.
+        if type(self._cache) is PagedStep:
+            return type(self._cache.cache)
         return self._ask(_kind, CachePlace(self._part, 0)) if self._part else type(self._cache)
 
     def __getattr__(self, name: str) -> Any:
@@ -128,7 +130,7 @@ class CacheProxy:
         return bool(self._ask(_has_layers, CachePlace(self._part, 0)))
 
     def _ask(self, question: Callable[[CachePlace, Any], Any], layer: CachePlace) -> Any:
-        return self._recorder.guards.ask_of_cache(functools.partial(question, layer), self._cache)
+        return self._recorder.guards.ask_of_cache(question, layer, self._cache)
 
     def _place(self, number: Any) -> CachePlace:
         if type(number) is not int or number in self._updated:
@@ -141,6 +143,11 @@ class CacheProxy:
     def update(self, key: Any, value: Any, layer_idx: Any, *args: Any, **kwargs: Any) -> Any:
         layer = self._place(layer_idx)
         self._updated.add(layer_idx)
+        # The block goes on to use these, and a capture would miss a write to them.
+        if kwargs.get("kwargs") is not None and not self._ask(
+            _has_hosts_update, CachePlace(self._part, 0)
+        ):
+            raise UnfusableError("its cache may change the arguments of its attention")
         return self._apply(host_calls.update_cache, layer, key, value, args, kwargs)
 
     def _layer(self, number: Any) -> Any:
@@ -165,6 +172,14 @@ class CacheProxy:
 
 def _kind(layer: CachePlace, cache: Any) -> type:
     return type(layer.of(cache))
+
+
+def _has_hosts_update(layer: CachePlace, cache: Any) -> bool:
+    own = layer.of(cache)
+    kinds = {*map(type, getattr(own, "layers", ()))}
+    return all(
+        is_of_transformers(getattr(x, "update", _has_layers), _OF_HOSTS) for x in (own, *kinds)
+    )
 
 
 def _has_layers(layer: CachePlace, cache: Any) -> bool:

@@ -17,6 +17,7 @@ import torch
 from transformers.utils import output_capturing
 
 from attn8.cache.cached_tensor import CachedTensor
+from attn8.hosts.patch import patch_of
 from attn8.intercept.deferred import Deferred, Step
 from attn8.intercept.handler import Handler
 from attn8.intercept.mode import run_with
@@ -48,7 +49,10 @@ def run_eager(handler: Handler, host: Host, module: Any, args: Any, kwargs: dict
     given = _bind(host, args, kwargs)
     operands = tuple(given.get(role) for role in _ROLES[:3])
     if _weights_are_wanted(module, kwargs):
-        handler.miss("the attention weights are wanted (output_attentions)", operands)
+        # With linear layers in 8 bits attn8 is at work all the same, as for word timestamps.
+        policy = (patch := patch_of(module)) and patch.installation.policy
+        is_idle = not policy or policy.strict or not policy.linear
+        handler.miss("the attention weights are wanted (output_attentions)", operands, is_idle)
     elif reason := _why_not_understood(host, module, given):
         handler.decline(reason, operands)
     elif (out := handler.attend(**_as_sdpa(module, given, _reads_sinks(host)))) is not None:
