@@ -110,6 +110,8 @@ std::optional<std::vector<int64_t>> run_program(
     }
     KvBuffer& buffer = nb::cast<KvBuffer&>(operand);
     const int64_t added = program.appends_to(arrays.size()) ? tokens : 0;
+    // Its new tokens count only after the last stage, so no later one may need them.
+    if (std::ranges::count(growing, &buffer)) return std::nullopt;
     if (added) buffer.reserve(added, threads), growing.push_back(&buffer);
     views.push_back(buffer);
     for (const bool of_values : {false, true}) arrays.push_back(buffer.view(of_values, added));

@@ -1,13 +1,14 @@
 """Compares a model's fused blocks with its own code around the same 8-bit layers."""
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
 
 import attn8
 from architectures import routes, tiny
+from attn8.blocks.counts import Counts
 from attn8.spec.recipe import LINEAR_NOISE_LIMITS
 
 
@@ -29,10 +30,28 @@ def unfused():
     return mock.patch("attn8.hosts.fusing.call.NO_KERNELS", "for comparison")
 
 
+def joined(at_once=True):
+    """Blocks join from the first call on, or never."""
+    return mock.patch("attn8.hosts.fusing.turns.CALLS_BEFORE", 0 if at_once else math.inf)
+
+
+@contextmanager
+def native_calls():
+    """Lists those of fused blocks."""
+    calls, add = [], Counts.add
+    with mock.patch.object(Counts, "add", lambda *x: calls.append(x) or add(*x)):
+        yield calls
+
+
 def _unfused_and_fused(use, model):
     with unfused():
         wanted = routes.run(use, attn8.apply(model, linear=True))
-    return wanted, routes.run(use, attn8.apply(model, linear=True))
+    with joined(False):
+        alone = routes.run(use, attn8.apply(model, linear=True))
+    with joined():
+        got = routes.run(use, attn8.apply(model, linear=True))
+    assert routes.error(got, alone) == 0
+    return wanted, got
 
 
 @torch.no_grad()

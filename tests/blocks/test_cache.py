@@ -150,7 +150,9 @@ def test_a_cache_that_trains_gets_its_gradient(kind):
 
     model, plain = pair()
     assert relative_error(gradient(model), gradient(plain)) < 0.01
-    assert (attn8.stats(model).blocks, attn8.stats(model).unfused) == (3, {GRADIENTS: 1})
+    ((reason, calls),) = attn8.stats(model).unfused.items()
+    assert (attn8.stats(model).blocks, calls) == (3, 1)
+    assert reason == GRADIENTS or (kind == "in its code" and reason.startswith("its cache may"))
 
 
 @pytest.mark.parametrize("name", ["repeat_kv", "scaled_dot_product_attention", "update"])

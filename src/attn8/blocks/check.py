@@ -131,12 +131,12 @@ def _compare(programs: Compiled, replay: Replay, wanted: Any) -> None:
     hidden = replay.tensors[replay.recorder.hidden]
     is_small = hidden.shape[:2].numel() <= _MOST_EXACT_TOKENS
     operands = [*replay.tensors, None, *probes.bound_for(replay.recorder, replay.stand_ins)]
-    weights = probes.native_weights(operands, programs.staged.program.stages, is_small)
+    weights = probes.native_weights(operands, programs.stages, is_small)
     dtypes = {node.dtype for node in replay.recorder.graph.nodes}
     is_exact = is_small and dtypes.isdisjoint([torch.bfloat16, torch.float16])
     share = _MOST_DIFFERENCE if is_exact else _MOST_ROUNDED_DIFFERENCE
     for runner in filter(None, programs):
-        registers: Any = runner.registers_for(operands)
+        registers: Any = runner.with_cache(operands)
         got = items_in(Tensor, runner.run(registers, weights, is_counted=False))
         for pair in zip(got, items_in(Tensor, wanted), strict=True):
             if not _agree(*pair, hidden, share):

@@ -1,6 +1,6 @@
 """The order of the passes, and the two programs that a graph gives."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from attn8.blocks.errors import UnfusableError
 from attn8.blocks.graph import Graph
@@ -10,12 +10,18 @@ from attn8.blocks.passes.lower import Lowering
 from attn8.blocks.passes.order import reordered
 from attn8.blocks.passes.simplify import decomposed, without_dead_nodes
 from attn8.blocks.passes.stages import in_stages
+from attn8.blocks.program import Stage
 from attn8.blocks.run import Runner
 
 
 class Compiled(NamedTuple):
-    staged: Any  # The runner with attention and the cache in Python, for any call. None of a stack.
+    staged: Runner | None  # With attention and the cache in Python, for any call. A stack has none.
     whole: Runner | None  # As one native call, if attention is small or goes to the CPU's kernel.
+
+    @property
+    def stages(self) -> list[Stage]:
+        """Enough to name all its weights."""
+        return next(filter(None, self)).program.stages
 
 
 def compiled(graph: Graph, hidden: int) -> Compiled:

@@ -24,10 +24,11 @@ def failing_closed() -> Iterator[None]:
     reasons: list[str] = []
     token = _raised.set(reasons)
     try:
-        yield
-    except Exception as error:
-        reasons.append(f"{RAISED} {type(error).__name__}")
+        try:
+            yield
+        except Exception as error:
+            reasons.append(f"{RAISED} {type(error).__name__}")
+        if reasons:
+            raise UnfusableError(reasons[0])  # An outer capture may catch this one, and go on.
     finally:
         _raised.reset(token)
-    if reasons:
-        raise UnfusableError(reasons[0])

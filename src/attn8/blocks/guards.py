@@ -94,6 +94,13 @@ class Guards:
             self._note(how, subject, key, value, known_as)
         self._of_cache |= other._of_cache
 
+    def __len__(self) -> int:
+        return len(self._reads)
+
+    def keep(self, count: int) -> None:
+        """Drops the later reads. No more may follow."""
+        del self._reads[count:]
+
     def close(self) -> None:
         """From now on, `hold` says whether all would be read the same."""
         self._known.clear()

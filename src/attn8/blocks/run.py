@@ -71,12 +71,13 @@ class Runner:
         kind, items = type(nest), [*map(self._getter, nest)]
         return lambda registers: kind([get(registers) for get in items])
 
-    def registers_for(self, operands: list[Any]) -> list[Any] | None:
-        """The operands are the call's tensors, its cache, and what is bound to the graph.
+    def registers(self, operands: list[Any]) -> list[Any]:
+        """The operands are the call's tensors, its cache, and what is bound to the graph."""
+        return operands + [None] * (self.program.registers - len(operands))
 
-        None if its steps cannot work on this cache.
-        """
-        registers = operands + [None] * (self.program.registers - len(operands))
+    def with_cache(self, operands: list[Any]) -> list[Any] | None:
+        """The registers, with the cache's keys and values. None if steps cannot work on those."""
+        registers = self.registers(operands)
         batch = operands[self._hidden].shape[0]
         for layer, cache, appended, keys in self._caches:
             if (held := operands[layer].held(operands[cache], batch, appended)) is None:
@@ -89,7 +90,7 @@ class Runner:
         is_counted: bool = True,
     ) -> Any:  # fmt: skip
         """Steps of attention are exact, unless each has a decision. The result may be MISFIT."""
-        precisions = [x.backend and native_precision(x.precision) for x, _ in decided]
+        precisions = [native_precision(x.precision) if x.backend else None for x, _ in decided]
         hidden, skips = registers[self._hidden], padding.is_unseen
         batch, threads = hidden.shape[0], machine.threads()
         for part, arguments, outputs in self._parts:

@@ -92,13 +92,15 @@ def _rewritten(function: Any, make_loop: Callable[[Body], Any]) -> types.CodeTyp
     scopes = [x for x in ast.walk(tree) if isinstance(x, _SCOPES) and _holds(x, code)]
     if not scopes or _compiled(tree, code).get((code.co_name, code.co_firstlineno)) != code:
         return None
-    definition, marks = scopes[-1], {}
+    definition, marks = scopes[-1], dict[str, Any]()
     if any(isinstance(x, ast.Global | ast.Nonlocal) for x in ast.walk(definition)):
         return None
     module, own = code.co_varnames[0], {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     for loop in [*_loops(definition)]:
         reads, writes = _variables(loop, own)
-        if module in writes or any(map(_needs_its_class, ast.walk(loop))):
+        # A closure could show a block what the loop has assigned so far.
+        is_watched = {module, *code.co_cellvars, *code.co_freevars}.intersection(writes)
+        if is_watched or any(map(_needs_its_class, ast.walk(loop))):
             continue
         turn = _compiled(ast.Module([_one_turn(loop, reads, writes)], []), code)[_TURN, loop.lineno]
         others = tuple(x for x in reads if x != module)

@@ -84,7 +84,7 @@ class _Call(NamedTuple):
     caller: Caller
     variants: Variants
     takes: Callable[[list[Any]], bool]
-    places: tuple[tuple[bool, int], ...]
+    places: tuple[tuple[bool, Any], ...]
 
 
 class _Capture:
@@ -118,13 +118,16 @@ class _Capture:
             recorder.graph.result = map_nest(self._exported, object, assigned)
         finally:
             reader.close()
+            if cache is not None:
+                vars(cache).clear()  # A guard may hold it, and must not keep the real one.
         self._rehearse(body, module, turns, assigned)
         return turns
 
     def _turn(self, reader: Reader, body: Body, item: Any, variables: Any, first: Any) -> Any:
-        """The variables after it. None if it does more, and then only its guards remain."""
+        """The variables after it. None if it does more."""
         recorder, calls = self._recorder, self._calls
         kept = len(recorder.graph.nodes), len(recorder.bound), len(calls)
+        reads = len(recorder.guards)
         try:
             with failing_closed():
                 _require_plain(item, nn.Module)
@@ -137,6 +140,8 @@ class _Capture:
                         _refuse()
         except UnfusableError:
             del recorder.graph.nodes[kept[0] :], recorder.bound[kept[1] :], calls[kept[2] :]
+            if len(calls) > 1:  # They stay right whatever becomes of this turn.
+                recorder.guards.keep(reads)
             return None
         return after
 

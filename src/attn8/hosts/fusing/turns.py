@@ -25,7 +25,8 @@ CALLS_BEFORE = 2
 
 _ALL = float("inf")
 # Reading ahead in a copy of one of these has no effect.
-_PLAIN = {type(iter(x)) for x in ([], (), range(0), {}, {}.values(), {}.items(), OrderedDict())}
+_CONTAINERS: list[Any] = [[], (), range(0), {}, {}.values(), {}.items(), OrderedDict()]
+_PLAIN = {type(iter(x)) for x in _CONTAINERS}
 
 _copies: weakref.WeakKeyDictionary[type, tuple[Any, Guards, Any]] = weakref.WeakKeyDictionary()
 
@@ -81,13 +82,13 @@ class Turns:
         self._next = 0
         self._offered: float = 0  # The turns before this one run as the host wrote them.
 
-    def run(self, item: Any, variables: dict[str, Any]) -> dict[str, Any] | None:
+    def run(self, item: Any, variables: dict[str, Any]) -> Any:
         """What this turn and maybe later ones assign, whose items it then takes. Or else None."""
         turn, self._next = self._next, self._next + 1
         if turn < self._offered:
             return None
         if is_only_intercepted():
-            return run_under(None, self._joined, (turn, item, variables), {})  # type: ignore[no-any-return]
+            return run_under(None, self._joined, (turn, item, variables), {})
         return self._joined(turn, item, variables)
 
     def _joined(self, turn: int, item: Any, variables: dict[str, Any]) -> Any:

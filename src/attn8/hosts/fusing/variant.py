@@ -79,12 +79,12 @@ class Variant:
                 on_new_weights(self)
             self.weights = None
             own = [None] * (len(operands) - len(self.bound)) + self.bound
-            self.weights = weights = LiveWeights(own, (staged or whole).program.stages)
+            self.weights = weights = LiveWeights(own, self.programs.stages)
         hidden, (batch, tokens, _) = operands[self.hidden], arguments.shapes[self.hidden]
         if self._has_floats_only:  # noqa: SIM102
             if reason := why_exact(batch * tokens, sys.maxsize, hidden.dtype, weights.isa, None):
                 raise UnfusableError(reason)
-        if whole and (registers := whole.registers_for(operands)) is not None:
+        if whole and (registers := whole.with_cache(operands)) is not None:
             is_short = tokens <= _MOST_SHORT_TOKENS and self._short_attention_is_exact
             decided = [] if is_short else decisions(whole.program, registers, hidden)
             if is_short or decided:  # noqa: SIM102
@@ -92,7 +92,7 @@ class Variant:
                     return result
         if staged is None:
             raise UnfusableError("its blocks need Python")
-        return staged.run(staged.registers_for(operands), weights)
+        return staged.run(staged.registers(operands), weights)
 
     def _needs_gradients(self, cache: Any) -> bool:
         return any(x.requires_grad for x in self._tensors) or any(

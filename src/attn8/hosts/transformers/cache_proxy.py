@@ -144,10 +144,9 @@ class CacheProxy:
         layer = self._place(layer_idx)
         self._updated.add(layer_idx)
         # The block goes on to use these, and a capture would miss a write to them.
-        if kwargs.get("kwargs") is not None and not self._ask(
-            _has_hosts_update, CachePlace(self._part, 0)
-        ):
-            raise UnfusableError("its cache may change the arguments of its attention")
+        if kwargs.get("kwargs") is not None:  # noqa: SIM102
+            if {None, layer_idx} & {*self._ask(_foreign_updates, CachePlace(self._part, 0))}:
+                raise UnfusableError("its cache may change the arguments of its attention")
         return self._apply(host_calls.update_cache, layer, key, value, args, kwargs)
 
     def _layer(self, number: Any) -> Any:
@@ -174,12 +173,13 @@ def _kind(layer: CachePlace, cache: Any) -> type:
     return type(layer.of(cache))
 
 
-def _has_hosts_update(layer: CachePlace, cache: Any) -> bool:
-    own = layer.of(cache)
-    kinds = {*map(type, getattr(own, "layers", ()))}
-    return all(
-        is_of_transformers(getattr(x, "update", _has_layers), _OF_HOSTS) for x in (own, *kinds)
-    )
+def _foreign_updates(layer: CachePlace, cache: Any) -> list[int | None]:
+    """The layers whose update is not the hosts' own, with None for the cache itself."""
+    layers = getattr(own := layer.of(cache), "layers", ())
+    kinds = [x for x in {*map(type, layers)} if hasattr(x, "update")]
+    kinds = [x for x in kinds if not is_of_transformers(x.update, _OF_HOSTS)]
+    numbers = [i for i, x in enumerate(layers) if type(x) in kinds] if kinds else []
+    return [*numbers] if is_of_transformers(own.update, _OF_HOSTS) else [None]
 
 
 def _has_layers(layer: CachePlace, cache: Any) -> bool:

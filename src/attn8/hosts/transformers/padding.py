@@ -127,7 +127,7 @@ def _is_unwatched(whole: nn.Module) -> bool:
     return all(
         kind.__module__.partition(".")[0] in _LIBRARIES
         and getattr(getattr(kind.forward, "__code__", None), "co_filename", "").startswith(homes)
-        for kind in {*map(type, modules)}
+        for kind in set[Any](map(type, modules))
     )
 
 
