@@ -53,6 +53,7 @@ def test_beams_give_the_hosts_scores_and_cache_and_move_no_key(kind):
         own, hosts = (getattr(x[-1], part, x[-1]) for x in (got, want))
         assert all(map(growing.held_by, own.layers))
         assert routes.error(tensors(own), tensors(hosts)) < BOUND
+        assert own.get_seq_length() == hosts.get_seq_length()
 
 
 @pytest.mark.parametrize("order", [[1, 1], [1, 0, 1], [1]])

@@ -36,6 +36,7 @@ def exact_products():
 def pair(name, **settings):
     kind = getattr(transformers, name)
     plain = kind(kind.config_class(**SIZES, **settings)).eval()
+    plain.get_input_embeddings().weight[1].normal_()  # Zeros would pass for skipped tokens.
     return attn8.apply(copy.deepcopy(plain), linear=True), plain
 
 
@@ -150,10 +151,13 @@ def test_generation_skips_it(beams):
 
 
 def test_generation_from_the_wrong_side_starts_again_with_an_empty_cache():
-    got, want = (
-        x.generate(IDS, attention_mask=MASK, max_new_tokens=5) for x in pair("LlamaForCausalLM")
-    )
-    assert torch.equal(got, want)
+    def scores(model):
+        seen = []
+        processors = [lambda _, x: seen.append(x) or x]
+        model.generate(IDS, attention_mask=MASK, max_new_tokens=5, logits_processor=processors)
+        return seen
+
+    assert routes.error(*map(scores, pair("LlamaForCausalLM"))) < BOUND
 
 
 @pytest.mark.parametrize("is_given", [False, True])

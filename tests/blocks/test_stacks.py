@@ -287,6 +287,16 @@ def test_one_capture_serves_other_sizes_and_lists_every_layer(monkeypatch):
         assert (checked_calls(model, x), len(got), got) == (1, 20, want)
 
 
+class ByLength(Block):
+    def forward(self, x):
+        return super().forward(x) * (2 if x.shape[1] > 8 else 1)
+
+
+def test_a_later_block_that_looks_at_sizes_is_obeyed():
+    model = attn8.apply(nn.Sequential(Block(), ByLength()).eval(), linear=True)
+    assert [checked_calls(model, torch.randn(2, n, 64)) for n in (6, 12)] == [1, 1]
+
+
 def test_gradients_and_autocast_reach_the_blocks_own_code():
     model = built("plain_1")
     model(X)
