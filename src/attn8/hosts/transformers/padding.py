@@ -23,7 +23,7 @@ from attn8.hosts.transformers.blocks import is_a_collector
 from attn8.torch_private import FORWARD_HOOKS, global_forward_hooks
 
 _FEWEST_PADDED = 16  # Fewer do not repay looking at every module.
-_LIBRARIES = ("attn8", "peft", "sentence_transformers", "torch", "transformers")
+_LIBRARIES = ("attn8", "kernels", "peft", "sentence_transformers", "torch", "transformers")
 _HEADS = ("ForSequenceClassification", "ForMultipleChoice")
 _ASKING_FOR_MORE = ("output_hidden_states", "output_attentions")
 _MOST_FRAMES = 40
