@@ -2,8 +2,10 @@
 
 #include <atomic>
 #include <exception>
+#include <optional>
 #include <stdexcept>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "core/float_mode.h"
@@ -11,22 +13,27 @@
 namespace attn8 {
 namespace {
 
-// The host splits a range statically, so it only starts the members; they take jobs from here.
-struct Queue {
-  const Job job;
-  const int64_t count;
-  std::atomic<int64_t> next = 0;
-  std::atomic<bool> failed = false;
-  std::exception_ptr failure = nullptr;
-
-  void drain() {
+// The first exception of some jobs, after which the others are not started.
+class Failure {
+ public:
+  void run(const Job& job, int64_t index) {
     const FloatMode mode(Subnormals::kKeep);
     try {
-      for (int64_t index; !failed && (index = next++) < count;) job(index);
+      if (!has_failed_) job(index);
     } catch (...) {
-      if (!failed.exchange(true)) failure = std::current_exception();
+      if (!has_failed_.exchange(true)) first_ = std::current_exception();
     }
   }
+
+  void rethrow() {
+    if (!has_failed_) return;
+    has_failed_ = false;
+    std::rethrow_exception(std::exchange(first_, nullptr));
+  }
+
+ private:
+  std::atomic<bool> has_failed_ = false;
+  std::exception_ptr first_;
 };
 
 // Calls the body with the first member of each thread. The calling thread's is zero.
@@ -55,41 +62,55 @@ class Backoff {
 
 }  // namespace
 
+// All in one cache line, since a short job takes no longer than moving a few lines between cores.
 class alignas(64) Post {
  public:
-  void run(Queue& queue) {
-    offered_ = &queue;
-    queue.drain();
-    offered_ = nullptr;
-    for (Backoff backoff; helpers_ > 0;) backoff.wait();
+  void run(int64_t count, Job job) {
+    job_ = job, count_ = count;
+    helped_.store(0, std::memory_order_relaxed);
+    unclaimed_.store(count - 1, std::memory_order_release);
+    int64_t own = 0;
+    for (int64_t index = 0; index < count; index = claim(), ++own) failure_.run(job, index);
+    for (Backoff backoff; helped_ + own < count;) backoff.wait();
+    failure_.rethrow();
   }
 
-  // Returns whether there were jobs.
+  // Returns whether there was a job. Its owner waits for it, and so leaves all else as it is.
   bool help() {
-    if (!offered_) return false;
-    // Counted first, so that the owner cannot leave between the load and the use of its queue.
-    ++helpers_;
-    if (Queue* const queue = offered_) queue->drain(), offered_ = nullptr;
-    --helpers_;
+    const int64_t index = claim();
+    if (index == kNone) return false;
+    failure_.run(*job_, index);
+    ++helped_;
     return true;
   }
 
  private:
-  std::atomic<Queue*> offered_ = nullptr;
-  std::atomic<int> helpers_ = 0;
+  static constexpr int64_t kNone = INT64_MAX;
+
+  int64_t claim() {
+    const int64_t left = unclaimed_ > 0 ? unclaimed_-- : 0;
+    return left > 0 ? count_ - left : kNone;
+  }
+
+  std::optional<Job> job_;
+  int64_t count_ = 0;
+  std::atomic<int64_t> unclaimed_ = 0, helped_ = 0;
+  Failure failure_;
 };
 
 void run_jobs(Threads threads, int64_t count, Job job) {
-  Queue queue{job, count};
+  if (threads.post && count > 1) return threads.post->run(count, job);
+  Failure failure;
   const int64_t members = std::min<int64_t>(threads.members(), count);
-  if (threads.post && count > 1) {
-    threads.post->run(queue);
-  } else if (members <= 1) {
-    queue.drain();
-  } else {
-    start_members(threads, members, [&](int64_t) { queue.drain(); });
+  for (int64_t index = 0; members == 1 && index < count; ++index) failure.run(job, index);
+  if (members > 1) {
+    // The host splits a range statically, so it only starts the members; they take jobs from here.
+    std::atomic<int64_t> next = 0;
+    start_members(threads, members, [&](int64_t) {
+      for (int64_t index; (index = next++) < count;) failure.run(job, index);
+    });
   }
-  if (queue.failure) std::rethrow_exception(queue.failure);
+  failure.rethrow();
 }
 
 void run_tasks(Threads threads, int64_t count, Callback<int64_t, Threads> task) {
@@ -106,7 +127,9 @@ void run_tasks(Threads threads, int64_t count, Callback<int64_t, Threads> task) 
       throw;
     }
     for (--running; running > 0; std::this_thread::yield()) {
-      for (Post& post : posts) post.help();
+      for (Post& post : posts) {
+        while (post.help()) continue;
+      }
     }
   });
 }
@@ -116,12 +139,12 @@ void keep_together(Threads threads, Callback<Threads> body) {
   Post post;
   alignas(64) std::atomic<bool> is_done = false;
   const auto lead = [&](int64_t) { body({threads.parallel_for, threads.count, &post}); };
-  Queue leader{lead, 1};
+  Failure failure;
   start_members(threads, threads.members(), [&](int64_t member) {
-    if (member == 0) leader.drain(), is_done = true;
+    if (member == 0) failure.run(lead, 0), is_done = true;
     for (Backoff backoff; !is_done;) post.help() ? void(backoff = {}) : backoff.wait();
   });
-  if (leader.failure) std::rethrow_exception(leader.failure);
+  failure.rethrow();
 }
 
 }  // namespace attn8
