@@ -50,31 +50,38 @@ class Reads {
     }
   }
 
+  // The weights have evicted these objects since the last call, so their misses must overlap.
   bool are_unchanged() const {
-    prefetch();
-    return std::ranges::all_of(reads_, [&](const Read& read) { return is_unchanged(read); });
+    const size_t count = reads_.size();
+    for (size_t i = 0; i < count; ++i) {
+      if (i + 2 * kAhead < count) {
+        __builtin_prefetch(reads_[i + 2 * kAhead].subject);
+        __builtin_prefetch(reads_[i + 2 * kAhead].key);
+      }
+      if (i + kAhead < count && reads_[i + kAhead].subject != reads_[i + kAhead - 1].subject)
+        prefetch_within(reads_[i + kAhead]);
+      if (!is_unchanged(reads_[i])) return false;
+    }
+    return true;
   }
 
  private:
+  static constexpr size_t kAhead = 24;
+
   struct Read {
     How how;
     PyObject *subject, *key, *value;
   };
 
-  // The weights have evicted these objects since the last call. Here their misses overlap.
-  void prefetch() const {
-    for (const Read& read : reads_) {
-      __builtin_prefetch(read.subject);
-      __builtin_prefetch(read.key);
-    }
-    // Where CPython's dicts point to their tables. It is only a hint, so a wrong one is harmless.
-    constexpr int kTableWord = 4, kTableBytes = 256, kLineBytes = 64;
-    for (const Read& read : reads_) {
-      if (read.how != How::kKey) continue;
-      const uintptr_t table = reinterpret_cast<const uintptr_t*>(read.subject)[kTableWord];
-      for (int at = 0; at < kTableBytes; at += kLineBytes) {
+  static void prefetch_within(const Read& read) {
+    if (read.how == How::kDict) __builtin_prefetch(read.value);
+    if (read.how != How::kKey) return;
+    // Where CPython's dicts point to their keys and values. A wrong hint is harmless.
+    constexpr int kKeysWord = 4, kTableBytes = 384, kLineBytes = 64;
+    for (const int word : {kKeysWord, kKeysWord + 1}) {
+      const uintptr_t table = reinterpret_cast<const uintptr_t*>(read.subject)[word];
+      for (int at = 0; table && at < kTableBytes; at += kLineBytes)
         __builtin_prefetch(reinterpret_cast<const void*>(table + at));
-      }
     }
   }
 
