@@ -65,7 +65,9 @@ bool Packed::is_resolved(const Kernel& kernel, const LinearCall& call, int token
   const Linear& layer = *call.layer;
   const auto [squared_step, squared_norm] = grains.data()[token];
   // On an output of unit size. Rounding adds a variance of step^2 / 12 to each term of a product.
-  const float noise = (squared_step + squared_norm * layer.codes.header->noise) / 12;
+  // The weights' share counts only where it is as small as the tokens', which widening removes.
+  const float of_weights = layer.codes.bits == 8 ? layer.codes.header->noise : 0;
+  const float noise = (squared_step + squared_norm * of_weights) / 12;
   if (!(noise < kNoLimit)) return false;
   if (tokens.steps[token * tokens.planes] == 0) return true;
   return layer.noise_limit == kNoLimit ||
@@ -121,14 +123,15 @@ void multiply(const Kernel& kernel, std::span<const LinearCall> calls, int token
       return std::min<int>(tokens, blocks * i / down * kTokenAlign);
     };
     const PackedTokens& own = packed[index].tokens;
-    thread_local Buffer<int32_t> work;
+    thread_local Buffer<int32_t> work, expanded;
+    if (layer.codes.bits == 4) expanded.resize(kMaxPanel * kMostSlicesAtOnce * kSliceWords);
     work.resize(round_up(tokens * own.planes, kernel.linear.group) * kMaxPanel);
     const FloatMode mode(Subnormals::kFlush);
     kernel.claim_registers();
     kernel.linear.multiply({&layer.codes, own, token_at(block), token_at(block + 1),
                             output_at(part), output_at(part + 1), layer.bias,
                             layer.is_head() ? packed[index].offsets.data() : nullptr,
-                            calls[index].out, work.data()});
+                            calls[index].out, work.data(), expanded.data()});
     kernel.release_registers();
   });
 

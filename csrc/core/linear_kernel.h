@@ -7,6 +7,8 @@ namespace attn8 {
 
 // Blocks of tokens and of outputs start at multiples of these, which whole register tiles fill.
 constexpr int kTokenAlign = 96, kMaxPanel = 64;
+// A panel of more would not stay in the second cache.
+constexpr int kMostSlicesAtOnce = 64;
 
 // Of one run of one token, where products are summed in 16 bits. Each word has two halves.
 struct TokenRun {
@@ -41,6 +43,7 @@ struct LinearBlock {
   const float* offsets;  // [token]: its product with the centre. Null for none.
   Matrix out;            // From token 0 and output 0.
   int32_t* work;         // kMaxPanel words for each row of whole groups.
+  int32_t* expanded;  // For codes of 4 bits: room for as much of a panel as is multiplied at once.
 };
 
 // An output whose noise is at the limit has a signal of one, and none counts for more than this.

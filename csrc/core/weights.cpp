@@ -44,18 +44,18 @@ CodedMatrix::CodedMatrix(char* data, int64_t bytes)
     : header(reinterpret_cast<WeightHeader*>(data)) {
   if (bytes < kHeaderBytes || reinterpret_cast<uintptr_t>(data) % 4 ||
       std::memcmp(header->magic, "attn8.w8", 8) || header->version != kFormatVersion ||
-      header->bits != kCodeBits || header->outputs < 1 || header->inputs < 1) {
+      (header->bits != 8 && header->bits != 4) || header->outputs < 1 || header->inputs < 1) {
     throw std::invalid_argument("these bytes are not an 8-bit weight of attn8");
   }
   if (header->outputs > kMostOutputs || header->inputs > kMostInputs) {
     throw std::invalid_argument("an 8-bit weight has at most 2^22 inputs and 2^30 outputs");
   }
   outputs = header->outputs, inputs = header->inputs, is_centred = header->centred;
-  slices = ceil_div(inputs, kSlice), rotation = Rotation(slices);
+  bits = header->bits, slices = ceil_div(inputs, kSlice), rotation = Rotation(slices);
   int64_t end = kHeaderBytes;
-  const auto take = [&](int64_t bits, bool of_inputs, bool of_outputs) {
-    bits *= (of_inputs ? padded_inputs() : 1) * (of_outputs ? ceil_div(outputs, kBand) * kBand : 1);
-    return data + std::min(bytes, std::exchange(end, end + bits / 8));
+  const auto take = [&](int64_t size, bool of_inputs, bool of_outputs) {
+    size *= (of_inputs ? padded_inputs() : 1) * (of_outputs ? ceil_div(outputs, kBand) * kBand : 1);
+    return data + std::min(bytes, std::exchange(end, end + size / 8));
   };
 #define ATTN8_PART(name, type, ...) name = reinterpret_cast<type*>(take(__VA_ARGS__));
 #include "spec/weight_format.inc"
@@ -66,6 +66,7 @@ CodedMatrix::CodedMatrix(char* data, int64_t bytes)
 
 void encode_matrix(const Kernel& kernel, const Matrix& weights, const CodedMatrix& coded,
                    float stretch, Threads threads) {
+  if (coded.bits != 8) throw std::invalid_argument("only calibration writes codes of 4 bits");
   run_jobs(threads, ceil_div(coded.outputs, kBand), [&](int64_t band) {
     float* const work = thread_work(coded);
     for (int64_t row = band * kBand; row < (band + 1) * kBand; ++row) {

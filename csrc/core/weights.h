@@ -1,4 +1,4 @@
-// A weight matrix in 8 bits, as it is stored and as every kernel reads it.
+// A weight matrix in 8 or 4 bits, as it is stored and as every kernel reads it.
 #pragma once
 
 #include "core/rotation.h"
@@ -16,6 +16,9 @@ struct WeightHeader {
 #include "spec/weight_format.inc"
 };
 
+#define ATTN8_LEVELS(...) constexpr int8_t kLevels[16] = {__VA_ARGS__};
+#include "spec/weight_format.inc"
+
 // Refers to the caller's memory.
 struct CodedMatrix {
   // Throws std::invalid_argument unless the bytes are one whole matrix.
@@ -26,12 +29,13 @@ struct CodedMatrix {
   int row_room() const { return padded_inputs() + round_up(slices, kRowAlign); }
   // Its first word. The next is kBand words on.
   int32_t* row(int64_t index) const {
-    return codes + index / kBand * kBand * slices * kSliceWords + index % kBand;
+    return codes + index / kBand * slices * band_slice_words() + index % kBand;
   }
+  int band_slice_words() const { return kBand * kSliceWords * bits / 8; }
 
   WeightHeader* header;
   int64_t outputs;
-  int inputs, slices;
+  int inputs, slices, bits;
   bool is_centred;
   Rotation rotation;
 #define ATTN8_PART(name, type, ...) type* name;

@@ -13,8 +13,8 @@ namespace {
 constexpr int kTileRows = 6, kPanelVectors = kVectorRegisters == 32 ? 4 : 2;
 constexpr int kPanel = kPanelVectors * kLanes, kPanelBands = ceil_div(kPanel, kBand);
 static_assert(kMaxPanel % kPanel == 0);
-// A panel of more would not stay in the second cache.
-constexpr int kMostSlicesAtOnce = 64;
+// So few rows look codes of 4 bits up in registers. For more, a panel's are expanded once.
+constexpr int kMostRowsOnPairs = kVectorRegisters == 32 ? 5 : 4;
 // The groups share out the fetching of the next weights. From this many on each takes one band;
 // fewer stream, and fetch from all the bands at once.
 constexpr int kFewestGroups = 4;
@@ -34,10 +34,14 @@ struct ProductTile {
   int64_t out_stride;
 };
 
-template <class C>
-[[gnu::always_inline]] inline Ints weight_words(const ProductTile& tile, int vector, int64_t word) {
+// Of a word after the first, which is even.
+template <class C, int kBits>
+[[gnu::always_inline]] inline Ints weight_words(const ProductTile& tile, int vector, int64_t first,
+                                                int word) {
   const int column = vector * kLanes;
-  const Ints words = load(tile.weights[column / kBand] + column % kBand + word * kBand);
+  const int32_t* const band = tile.weights[column / kBand] + column % kBand;
+  const Ints words = load(band + first * (kBand * kBits / 8) + word * kBits / 8 * kBand);
+  if constexpr (kBits == 4) return expanded_codes<kOffsetAsRead<C>>(words, word % 2);
   return C::kQueryOffset ? words : words ^ kSignBits;
 }
 
@@ -51,15 +55,17 @@ template <int kCount, class Body>
 }
 
 // Adds the products of four words to the sums.
-template <class C, int kRows, bool kStreams>
+template <class C, int kRows, bool kStreams, int kBits = 8>
 [[gnu::always_inline]] inline void add_words(typename C::Sums (&sums)[kRows][kPanelVectors],
                                              ProductTile& tile, int64_t first,
                                              const int32_t* words) {
   unrolled<4>([&](auto word) __attribute__((always_inline)) {
     // Prefetches go between the products, since a burst of them would stall the core.
     if constexpr (kStreams) {
-      for (const int32_t* band : tile.weights) prefetch_address<kSecondCache>(band, tile.ahead);
-      tile.ahead += tile.ahead_step;
+      if constexpr (kBits == 8 || word % 2 == 0) {
+        for (const int32_t* band : tile.weights) prefetch_address<kSecondCache>(band, tile.ahead);
+        tile.ahead += tile.ahead_step;
+      }
     } else if constexpr (word % (kFewestGroups / kPanelBands) == 0) {
       prefetch_address<kSecondCache>(nullptr, tile.ahead);
       tile.ahead += tile.ahead_step;
@@ -67,7 +73,7 @@ template <class C, int kRows, bool kStreams>
     // Some instructions pick a word out of a vector, which saves broadcasting it.
     if constexpr (requires { C::template dot_lane<0>(sums[0][0], Ints{}, Ints{}); }) {
       unrolled<kPanelVectors>([&](auto v) __attribute__((always_inline)) {
-        const Ints weights = weight_words<C>(tile, v, first + word);
+        const Ints weights = weight_words<C, kBits>(tile, v, first, word);
         unrolled<kRows>([&](auto r) __attribute__((always_inline)) {
           sums[r][v] =
               C::template dot_lane<word()>(sums[r][v], weights, load(words + r * kSliceWords));
@@ -76,7 +82,7 @@ template <class C, int kRows, bool kStreams>
     } else {
       Ints weights[kPanelVectors];
       unrolled<kPanelVectors>([&](auto v) __attribute__((always_inline)) {
-        weights[v] = weight_words<C>(tile, v, first + word);
+        weights[v] = weight_words<C, kBits>(tile, v, first, word);
       });
       unrolled<kRows>([&](auto r) __attribute__((always_inline)) {
         const Ints token = splat(words[r * kSliceWords + word]);
@@ -88,7 +94,7 @@ template <class C, int kRows, bool kStreams>
   });
 }
 
-template <class C, int kRows, bool kStreams>
+template <class C, int kRows, bool kStreams, int kBits = 8>
 [[gnu::noinline]] void multiply_tile(const ProductTile& given) {
   using Sums = typename C::Sums;
   constexpr int kGroup = C::kLinearGroup, kWordsPerTurn = kHasRuns<C> ? kRunWords : 4;
@@ -117,12 +123,12 @@ template <class C, int kRows, bool kStreams>
     if constexpr (kHasRuns<C>) {
       each([&](int r, int v) { sums[r][v] = Sums(splat(runs[r].start)); });
       unrolled<kRunWords / 4>([&](auto i) __attribute__((always_inline)) {
-        add_words<C, kRows, kStreams>(sums, tile, word + 4 * i, words + 4 * i);
+        add_words<C, kRows, kStreams, kBits>(sums, tile, word + 4 * i, words + 4 * i);
       });
       each([&](int r, int v) { totals[r][v] += C::widened(sums[r][v], splat(runs[r].factor)); });
       runs += kGroup;
     } else {
-      add_words<C, kRows, kStreams>(totals, tile, word, words);
+      add_words<C, kRows, kStreams, kBits>(totals, tile, word, words);
     }
     word += kWordsPerTurn;
     words = tile.words + word + (kGroup - 1) * (word / kSliceWords * kSliceWords);
@@ -138,6 +144,25 @@ template <class C, bool kStreams, int kRows = kTileRows>
   }
   if (rows == kRows) return multiply_tile<C, kRows, kStreams>(tile);
   if constexpr (kRows > 1) multiply_rows<C, kStreams, kRows - 1>(tile, rows);
+}
+
+template <class C, int kRows = kMostRowsOnPairs>
+[[gnu::always_inline]] inline void multiply_pairs(const ProductTile& tile, int rows) {
+  if (rows == kRows) return multiply_tile<C, kRows, true, 4>(tile);
+  if constexpr (kRows > 1) multiply_pairs<C, kRows - 1>(tile, rows);
+}
+
+// Gives the tile its codes of 4 bits as bytes.
+inline void expand_tile(ProductTile& tile, int32_t* to) {
+  for (const int32_t*& band : tile.weights) {
+    const int32_t* from = std::exchange(band, to);
+    for (int i = 0; i < tile.slices * kSliceWords / 2; ++i, from += kBand, to += 2 * kBand) {
+      for (int c = 0; c < kBand; c += kLanes) {
+        const Ints pairs = load(from + c);
+        store(to + c, expanded_codes(pairs, 0)), store(to + kBand + c, expanded_codes(pairs, 1));
+      }
+    }
+  }
 }
 
 // Up to kPanel outputs. Past its last band, it repeats the first.
@@ -191,16 +216,19 @@ template <Dtype kDtype, int kPlanes>
 
 template <class C, Dtype kDtype, int kPlanes>
 void multiply_panels(const LinearBlock block) {
-  constexpr int kGroup = C::kLinearGroup, kBandSliceWords = kSliceWords * kBand;
-  const int slices = block.weights->slices;
+  constexpr int kGroup = C::kLinearGroup;
+  const int slices = block.weights->slices, band_slice_words = block.weights->band_slice_words();
   const int depth = ceil_div(slices, ceil_div(slices, kMostSlicesAtOnce));
   const int first_row = block.first_token * kPlanes, last_row = block.last_token * kPlanes;
   const int groups = ceil_div(last_row - first_row, kGroup);
-  const bool streams = groups < kFewestGroups;
-  const int turns = streams ? groups : groups / kPanelBands;
-  const int64_t bytes_per_turn = 4 * depth * kBandSliceWords / turns;
+  const bool has_pairs = block.weights->bits == 4;
+  const bool expands = has_pairs && last_row - first_row > kMostRowsOnPairs;
+  const bool streams = groups < kFewestGroups && !expands;
+  const int turns = streams ? groups : std::max(1, groups / kPanelBands);
+  const int64_t bytes_per_turn = 4 * depth * band_slice_words / turns;
   ProductTile tile;
-  tile.ahead_step = ceil_div(4 * kBand * (streams ? 1 : kFewestGroups / kPanelBands), turns);
+  tile.ahead_step =
+      ceil_div(4 * kBand * (streams ? 1 : kFewestGroups / kPanelBands), turns << expands);
   tile.out_stride = block.out.row_stride;
   alignas(64) float bias[kMaxPanel] = {};
 
@@ -211,10 +239,11 @@ void multiply_panels(const LinearBlock block) {
       const bool is_last = slice + depth >= slices;
       const Panel next =
           is_last && first + kPanel < block.last ? Panel(block, first + kPanel) : panel;
-      const int next_words = is_last ? 0 : (slice + depth) * kBandSliceWords;
+      const int next_words = is_last ? 0 : (slice + depth) * band_slice_words;
       tile.slices = std::min(depth, slices - slice), tile.is_first = slice == 0;
       for (int i = 0; i < kPanelBands; ++i)
-        tile.weights[i] = panel.bands[i] + slice * kBandSliceWords;
+        tile.weights[i] = panel.bands[i] + slice * band_slice_words;
+      if (expands) expand_tile(tile, block.expanded);
       for (int row = first_row, g = 0; row < last_row; row += kGroup, ++g) {
         const int rows = std::min(kGroup, last_row - row);
         const int64_t item = int64_t{row} * slices + slice * kGroup;
@@ -224,7 +253,7 @@ void multiply_panels(const LinearBlock block) {
         tile.out = block.out.at(row / kPlanes, first);
         if (streams) {
           tile.ahead = 4 * (next.bands[0] + next_words - tile.weights[0]) + g * bytes_per_turn;
-          multiply_rows<C, true>(tile, rows);
+          has_pairs ? multiply_pairs<C>(tile, rows) : multiply_rows<C, true>(tile, rows);
         } else {
           tile.ahead = reinterpret_cast<uintptr_t>(next.bands[g % kPanelBands] + next_words) +
                        std::min(g / kPanelBands, turns - 1) * bytes_per_turn;

@@ -4,6 +4,8 @@
 // become one without crossing lanes.
 #pragma once
 
+#include <array>
+
 #include "core/linear_kernel.h"
 #include "kernels/rotation.h"
 #include "kernels/write.h"
@@ -16,6 +18,19 @@ constexpr float kRunRounding = 2;  // The most that rounding adds to the norm of
 // An instruction that takes signed bytes alone reads the stored ones less 128.
 template <class C>
 constexpr uint8_t kOffsetAsRead = C::kQueryOffset ? kCodeOffset : kCodeOffset - 128;
+
+template <int kOffset>
+constexpr auto kLevelBytes = [] {
+  std::array<uint8_t, 16> bytes;
+  for (int i = 0; i < 16; ++i) bytes[i] = kLevels[i] + kOffset;
+  return bytes;
+}();
+
+// The bytes that the low or the high halves of these stand for.
+template <int kOffset = kCodeOffset>
+[[gnu::always_inline]] inline Ints expanded_codes(Ints pairs, int half) {
+  return look_up_bytes(&kLevelBytes<kOffset>, Ints(Words(pairs) >> 4 * half) & 0x0f0f0f0f);
+}
 
 // Whether the instructions sum pairs of products in 16 bits.
 template <class C>
@@ -143,10 +158,12 @@ inline void decode_weight_row(const CodedMatrix& coded, int64_t row, const Matri
                               float* work) {
   const int width = coded.padded_inputs();
   const int32_t* from = coded.row(row);
+  const bool is_halved = coded.bits == 4;
   for (float* slice = work; slice < work + width; slice += kSlice) {
-    for (int w = 0; w < kSliceWords; w += kLanes, from += kLanes * kBand) {
+    for (int w = 0; w < kSliceWords; w += kLanes, from += kLanes * kBand >> is_halved) {
       Ints words;
-      for (int i = 0; i < kLanes; ++i) words[i] = from[i * kBand];
+      for (int i = 0; i < kLanes; ++i) words[i] = from[(i >> is_halved) * kBand];
+      if (is_halved) words = lanes_of(0xaaaa) ? expanded_codes(words, 1) : expanded_codes(words, 0);
       for (int t = 0; t < 4; ++t) {
         store(slice + t * kSliceWords + w, to_floats((words >> 8 * t & 255) - kCodeOffset));
       }

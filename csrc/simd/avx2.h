@@ -72,5 +72,10 @@ inline Floats exp2_from_fraction(Floats x, Polynomial exp2_of_fraction) {
   return exp2_of_fraction(x - whole) * power;
 }
 
+inline Ints look_up_bytes(const void* table, Ints indices) {
+  return Ints(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(table)), __m256i(indices)));
+}
+
 }  // namespace
 }  // namespace attn8

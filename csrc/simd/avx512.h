@@ -68,5 +68,10 @@ inline Floats exp2_from_fraction(Floats x, Polynomial exp2_of_fraction) {
   return _mm512_scalef_ps(exp2_of_fraction(_mm512_reduce_ps(x, kRoundDown)), x);
 }
 
+inline Ints look_up_bytes(const void* table, Ints indices) {
+  return Ints(
+      _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_as<__m128i>(table)), __m512i(indices)));
+}
+
 }  // namespace
 }  // namespace attn8

@@ -61,5 +61,9 @@ inline Floats exp2_from_fraction(Floats x, Polynomial exp2_of_fraction) {
   return exp2_of_fraction(x - whole) * as_floats(Ints((Words(round_to_ints(whole)) + 127) << 23));
 }
 
+inline Ints look_up_bytes(const void* table, Ints indices) {
+  return Ints(vqtbl1q_u8(load_as<uint8x16_t>(table), uint8x16_t(indices)));
+}
+
 }  // namespace
 }  // namespace attn8

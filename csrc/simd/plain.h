@@ -84,5 +84,13 @@ inline Floats exp2_from_fraction(Floats x, Polynomial exp2_of_fraction) {
   return exp2_of_fraction(x - whole) * as_floats(Ints((Words(round_to_ints(whole)) + 127) << 23));
 }
 
+// Each byte of the indices picks one of the table's 16.
+inline Ints look_up_bytes(const void* table, Ints indices) {
+  uint8_t bytes[sizeof indices];
+  std::memcpy(bytes, &indices, sizeof bytes);
+  for (uint8_t& byte : bytes) byte = static_cast<const uint8_t*>(table)[byte];
+  return load_as<Ints>(bytes);
+}
+
 }  // namespace
 }  // namespace attn8

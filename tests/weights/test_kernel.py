@@ -10,9 +10,11 @@ from torch.utils.dlpack import to_dlpack
 import attn8
 import foreign
 from attn8.backends.cpu import _native, machine
+from attn8.calibration.rounding import rounded
 from attn8.numerics.metrics import relative_error
 from attn8.spec.weight_format import Form
 from attn8.weights import coding
+from attn8.weights.coded import CodedWeight
 from attn8.weights.rotation import rotated
 
 # Each factor of the rotation, and counts that it mixes only in part.
@@ -228,3 +230,33 @@ def test_a_vocabulary_heads_highest_logits_are_exact():
     top = want.topk(32).indices
     torch.testing.assert_close(got.gather(1, top), want.gather(1, top))
     assert 1e-3 < (got - want).norm() / (want - want.mean(1, keepdim=True)).norm() < 0.013
+
+
+def in_4_bits(weight):
+    form = Form.of(weight, False, False)
+    return CodedWeight.around(rounded(weight, form, None).codes, form, weight.dtype)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 13, 40])
+@pytest.mark.parametrize(("inputs", "outputs"), [(65, 297), (4200, 70)])
+def test_codes_of_4_bits_multiply_as_their_values(tokens, inputs, outputs):
+    layer = nn.Linear(inputs, outputs)
+    layer.weight = nn.Parameter(in_4_bits(layer.weight), False)
+    _, error, widened = run(layer, torch.randn(tokens, inputs))
+    assert (error < 0.018, widened) == (True, 0)
+
+
+def test_the_largest_codes_of_4_bits_overflow_nothing():
+    layer, form = nn.Linear(256, 64, bias=False), Form(64, 256)
+    layer.weight = nn.Parameter(weight := in_4_bits(layer.weight), False)
+    parts = form.parts(weight.codes)
+    parts.codes[:2], parts.codes[2:] = 0xFF, 0
+    parts.gains.fill_(1)
+    assert run(layer, rotated(torch.ones(7, 256)))[1] < 0.001
+
+
+def test_codes_of_4_bits_decode_as_in_torch(monkeypatch):
+    weight = in_4_bits(floats := torch.randn(70, 200))
+    got = weight.decoded()
+    monkeypatch.setattr(coding, "NO_KERNELS", "none")
+    assert relative_error(got, weight.decoded()) < 1e-6 < 0.07 < relative_error(got, floats) < 0.1

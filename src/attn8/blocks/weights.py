@@ -126,7 +126,7 @@ def _native_layer(operands: list[Any], own: LinearOperands) -> NativeLayer:
         codes = weight.matrix_codes(own.transposed)
         if codes is None or weight.form.centred:
             raise UnfusableError("a weight was coded for another use")
-        return NativeLayer(codes, None, *rest)
+        return NativeLayer(codes.detach(), None, *rest)  # A write may give it other memory.
     entry, storage = Mirror.entry(weight, Form.of(weight, own.transposed, False), False)
     if entry is None:
         raise UnfusableError(WRITABLE_BY_OTHERS)

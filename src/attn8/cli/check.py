@@ -39,6 +39,7 @@ def check(
     steps: Steps = None,
     precision: str | None = None,
     linear: Annotated[bool, Option("--linear")] = False,
+    bits: Annotated[int | None, Option(help="Try converting to 8 or 4 bits.")] = None,
     tolerance: float | None = None,
     plan: str | None = None,
     dtype: Dtype = "float32",
@@ -62,7 +63,7 @@ def check(
     dtype = known_name("dtype", dtype, DTYPES)
     work = Workload(name, inputs, dtype, device, batch, length, lines, generate, steps)
     options: dict[str, Any] = {"precision": precision and precision.lower(), "plan": plan}
-    options |= {"linear": linear or None, "tolerance": tolerance}
+    options |= {"linear": linear or None, "tolerance": tolerance, "bits": bits}
     found = check_job(*work.job(), **{key: x for key, x in options.items() if x is not None})
     found._notes += work.notes
     print(found)

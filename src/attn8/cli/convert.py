@@ -13,13 +13,17 @@ def convert(
         list[str] | None, Option(help="A glob of module names that stay float. May be repeated.")
     ] = None,
     precision: Annotated[str | None, Option(help="That of attention.", show_default="auto")] = None,
+    bits: Annotated[
+        int | None,
+        Option(help="8, or 4, for which a language model calibrates itself.", show_default="8"),
+    ] = None,
 ) -> None:
-    """Store a transformers or diffusers model in 8 bits, or rewrite an older 8-bit one."""
+    """Store a transformers or diffusers model in 8 or 4 bits, or rewrite an older one."""
     from rich.filesize import decimal
 
     from attn8.checkpoints.converting import convert_checkpoint
 
-    given = {"skip": skip or None, "precision": precision and precision.lower()}
+    given = {"skip": skip or None, "precision": precision and precision.lower(), "bits": bits}
     before, after = convert_checkpoint(name, out, {k: x for k, x in given.items() if x is not None})
     print(f"Weights: {decimal(before)} before, {decimal(after)} after ({after / before:.0%})")
     print(f"Saved {out}")

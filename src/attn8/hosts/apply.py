@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import torch
+
 from attn8.dispatch.caller import Notices, Stats, total
 from attn8.hosts import transformers
 from attn8.hosts.classify import OF_WEIGHTS
@@ -18,6 +20,7 @@ from attn8.hosts.convert import (
     has_coded_weights,
     note_in_configs,
 )
+from attn8.hosts.four_bits import Example, to_four_bits
 from attn8.hosts.install import install, install_policy, uninstall
 from attn8.hosts.modules import named_modules, suited_linear_layers
 from attn8.hosts.patch import Installation, handler_of, patch_of
@@ -25,7 +28,7 @@ from attn8.hosts.policy import Policy, checked_globs
 from attn8.hosts.tabular import estimators
 from attn8.hosts.tabular.libraries import networks
 from attn8.plans.plan import Plan
-from attn8.spec.checks import check_flag, check_method, checked_tolerance
+from attn8.spec.checks import check_bits, check_flag, check_method, checked_tolerance
 from attn8.spec.method import Method
 
 Model = TypeVar("Model")
@@ -62,21 +65,39 @@ def apply(
     return model
 
 
-def convert(model: Model, **apply_options: Any) -> Model:
+def convert(
+    model: Model, *, bits: int = 8, example: Example | None = None, **apply_options: Any
+) -> Model:
     """``apply(model, linear=True)``, with the float weights dropped.
 
     Linear layers, experts, token embeddings and the vocabulary head then take about a quarter of
     float32's memory, or half of bfloat16's. Works in place, and returns the model.
+
+    Args:
+        bits: With 4, linear layers take about 4.6 bits for each weight, after a calibration of some
+            minutes. A causal language model writes the text for that itself.
+        example: For any other model in 4 bits: takes the model and runs your job, as for ``check``.
     """
-    return _convert(model, apply_options, is_for_good=True)
+    return _convert(model, bits, example, apply_options, is_for_good=True)
 
 
-def convert_on_trial(model: Model, **apply_options: Any) -> Model:
+def convert_on_trial(
+    model: Model, *, bits: int = 8, example: Example | None = None, **apply_options: Any
+) -> Model:
     """Within a `Switch`, which gives the float weights back. No config changes."""
-    return _convert(model, apply_options, is_for_good=False)
+    return _convert(model, bits, example, apply_options, is_for_good=False)
 
 
-def _convert(model: Model, apply_options: dict[str, Any], is_for_good: bool) -> Model:
+def _convert(
+    model: Model, bits: int, example: Any, apply_options: dict[str, Any], is_for_good: bool
+) -> Model:
+    check_bits(bits)
+    if example is not None and not callable(example):
+        raise TypeError(
+            f"example takes a function that runs your job, not a {type(example).__name__}"
+        )
+    if example is not None and bits == 8:
+        raise ValueError("8 bits need no calibration; pass bits=4, or leave out example")
     given = inspect.signature(apply).bind(model, **{"linear": True} | apply_options)
     given.apply_defaults()
     policy = _policy(**given.kwargs)
@@ -87,7 +108,12 @@ def _convert(model: Model, apply_options: dict[str, Any], is_for_good: bool) -> 
     transformers.refuse_if_too_old(module for _, module in named_modules(model))
     fitted = policy.fitted(dict(named_modules(model)), suited_linear_layers(model))
     try:
-        code_weights(model, fitted)
+        if bits == 4:
+            with torch.inference_mode(False):  # Calibrating takes gradients.
+                code_weights(model, fitted)
+                to_four_bits(model, fitted, example)
+        else:
+            code_weights(model, fitted)
     finally:  # An interrupted call leaves a model that is converted in part, and right.
         if is_for_good and any(has_coded_weights(module) for _, module in named_modules(model)):
             note_in_configs(model, fitted)

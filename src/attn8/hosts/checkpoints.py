@@ -15,11 +15,12 @@ from attn8.hosts.convert import (
     stored_settings,
     weight_forms,
 )
+from attn8.hosts.four_bits import to_four_bits
 from attn8.hosts.install import install_policy
 from attn8.hosts.modules import named_modules
 from attn8.hosts.patch import handler_of, patch_of
 from attn8.hosts.policy import Policy, checked_globs
-from attn8.spec.checks import check_method
+from attn8.spec.checks import check_bits, check_method
 from attn8.spec.method import Method
 from attn8.spec.weight_format import Form, looks_coded
 from attn8.stored.formats import VERSIONS
@@ -27,17 +28,21 @@ from attn8.weights.coded import CodedWeight
 
 
 class Settings:
-    """As the `quantization_config` of `from_pretrained`, converts a model to 8 bits as it loads.
+    """As the `quantization_config` of `from_pretrained`, converts a model as it loads.
 
     Args:
         skip: Globs of module names. These modules, and those inside them, stay float and exact.
         precision: That of attention.
+        bits: With 4, it then calibrates as `attn8.convert` does without an example.
     """
 
-    def __init__(self, skip: str | Iterable[str] = (), precision: str = "auto") -> None:
+    def __init__(
+        self, skip: str | Iterable[str] = (), precision: str = "auto", bits: int = 8
+    ) -> None:
         check_method(precision, None)
+        check_bits(bits)
         self.quant_method, self.version = METHOD, VERSIONS["checkpoint"]
-        self.skip, self.precision = list(checked_globs(skip)), precision
+        self.skip, self.precision, self.bits = list(checked_globs(skip)), precision, bits
 
     @classmethod
     def from_dict(
@@ -49,7 +54,7 @@ class Settings:
                 f"this checkpoint has format version {version!r}, and this attn8 reads up to "
                 f"version {VERSIONS['checkpoint']}; upgrade attn8"
             )
-        own = cls(stored.get("skip", ()), stored.get("precision", "auto"))
+        own = cls(stored.get("skip", ()), stored.get("precision", "auto"), stored.get("bits", 8))
         return (own, rest) if return_unused_kwargs else own
 
 
@@ -57,7 +62,7 @@ class Loading:
     """One `from_pretrained`, from the empty model to the finished one."""
 
     def __init__(self, model: nn.Module, settings: Settings, is_stored: bool) -> None:
-        self._is_stored = is_stored
+        self._is_stored, self._bits = is_stored, settings.bits
         self._policy = Policy(Method(settings.precision), True, skip=tuple(settings.skip))
         modules = dict(named_modules(model))
         if is_stored:
@@ -98,6 +103,8 @@ class Loading:
     def finish(self, model: nn.Module) -> None:
         if not (self._is_stored or any(x.is_meta for x in model.parameters())):
             code_weights(model, self._policy)  # Those that the checkpoint lacked.
+        if self._bits == 4 and not self._is_stored:
+            to_four_bits(model, self._policy, None)
         install_policy(model, self._policy)
         note_in_configs(model, self._policy)
         # Other quantized models cannot change their float type, so the hosts would refuse that.
@@ -114,7 +121,7 @@ def teach(base: Any, set_config: Callable[[Any, dict[str, Any] | None], None]) -
         patch = patch_of(self)
         is_whole = patch is not None and patch.is_root and not patch.installation.policy.reaches
         if not is_whole and any(map(has_coded_weights, self.modules())):
-            set_config(self, stored_settings(_policy_of_parts(self)))
+            set_config(self, stored_settings(self, _policy_of_parts(self)))
         return save(self, *args, **kwargs)
 
     @functools.wraps(footprint)

@@ -3,7 +3,7 @@
 import importlib
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -102,14 +102,18 @@ def has_coded_weights(module: nn.Module) -> bool:
     return any(type(x) is CodedWeight for x in module.parameters(recurse=False))
 
 
-def stored_settings(policy: Policy) -> dict[str, Any]:
+def stored_settings(model: Any, policy: Policy) -> dict[str, Any]:
     settings = {"quant_method": METHOD, "version": VERSIONS["checkpoint"]}
+    weights: Iterable[Any] = (
+        x for _, module in named_modules(model) for x in module.parameters(recurse=False)
+    )
+    settings["bits"] = min((x.bits for x in weights if type(x) is CodedWeight), default=8)
     return settings | {"skip": list(policy.skip), "precision": policy.method.precision}
 
 
 def note_in_configs(model: Any, policy: Policy) -> None:
     """So that `save_pretrained` writes a checkpoint which `from_pretrained` knows."""
-    _set_configs(model, stored_settings(policy))
+    _set_configs(model, stored_settings(model, policy))
 
 
 def _set_configs(model: Any, settings: dict[str, Any] | None) -> None:

@@ -31,11 +31,11 @@ class Switch:
         self._variants: dict[str, Steps] = {}
 
     def __enter__(self) -> "Switch":
-        self._floats = [
+        self._weights: list[tuple[nn.Module, str, Any]] = [
             (module, key, weight)
             for _, module in named_modules(self._model)
             for key, weight in module.named_parameters(recurse=False, remove_duplicate=False)
-            if type(weight) is nn.Parameter
+            if type(weight) in (nn.Parameter, CodedWeight)
         ]
         self._own = self._detach()
         return self
@@ -65,10 +65,11 @@ class Switch:
         if policy := estimators.policy_of(model):  # By then it may have loaded other networks.
             estimators.release(model)
             return [lambda: estimators.apply(model, policy)]
-        for module, key, weight in self._floats:
-            if type(coded := getattr(module, key, None)) is CodedWeight:
+        for module, key, weight in self._weights:
+            if type(coded := getattr(module, key, None)) is CodedWeight and coded is not weight:
                 setattr(module, key, weight)
-                state.remove_hooks(module)
+                if type(weight) is not CodedWeight:
+                    state.remove_hooks(module)
                 steps.append(functools.partial(setattr, module, key, coded))
         return steps
 

@@ -106,3 +106,8 @@ def reach(window: Any, is_causal: bool) -> tuple[int | None, int | None]:
             raise ValueError(f"window={window!r} is negative; use None for an open side")
         sides.append(None if side is None else min(int(side), UNBOUNDED))
     return sides[0], 0 if is_causal else sides[1]
+
+
+def check_bits(bits: object) -> None:
+    if type(bits) is not int or bits not in (4, 8):
+        raise ValueError(f"bits must be 8 or 4, not {bits!r}")

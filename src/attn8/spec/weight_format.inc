@@ -4,7 +4,6 @@
 #ifdef ATTN8_CONSTANT
 ATTN8_CONSTANT(kFormatVersion, 2)
 ATTN8_CONSTANT(kHeaderBytes, 64)
-ATTN8_CONSTANT(kCodeBits, 8)
 ATTN8_CONSTANT(kCodeOffset, 128)
 ATTN8_CONSTANT(kMostCode, 127)
 
@@ -20,6 +19,14 @@ ATTN8_CONSTANT(kMostRunNorm, 224)
 ATTN8_CONSTANT(kMostMixedSlices, 1024)
 ATTN8_CONSTANT(kLargestMixedPrime, 127)
 #undef ATTN8_CONSTANT
+#endif
+
+// A code has 8 bits, or 4 that pick one of these. They are Lloyd and Max's for a bell curve, in a
+// size at which every run keeps its bound. The low half of a byte is of an even word, and the high
+// half of the next.
+#ifdef ATTN8_LEVELS
+ATTN8_LEVELS(-56, -42, -33, -26, -19, -13, -8, -3, 3, 8, 13, 19, 26, 33, 42, 56)
+#undef ATTN8_LEVELS
 #endif
 
 // The header, after the eight characters "attn8.w8".
@@ -47,6 +54,6 @@ ATTN8_PART(steps, float, 32, false, true)
 // Zero for a row of zeros.
 ATTN8_PART(inverse_sizes, float, 32, false, true)
 // [band][word][row]
-ATTN8_PART(codes, int32_t, kCodeBits, true, true)
+ATTN8_PART(codes, int32_t, bits, true, true)
 #undef ATTN8_PART
 #endif

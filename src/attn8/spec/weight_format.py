@@ -1,10 +1,10 @@
-"""The bytes of a weight in 8 bits, as weight_format.inc describes them to the C++ core too."""
+"""The bytes of a coded weight, as weight_format.inc describes them to the C++ core too."""
 
 import functools
 import re
 import struct
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,8 @@ def _described(kind: str) -> dict[str, list[str]]:
 
 
 _CONSTANTS = {name: int(value) for name, (value,) in _described("CONSTANT").items()}
-VERSION, BITS = _CONSTANTS["kFormatVersion"], _CONSTANTS["kCodeBits"]
+VERSION = _CONSTANTS["kFormatVersion"]
+LEVELS = [int(x) for first, rest in _described("LEVELS").items() for x in (first, *rest)]
 OFFSET, MOST_CODE = _CONSTANTS["kCodeOffset"], _CONSTANTS["kMostCode"]
 SLICE, BAND = _CONSTANTS["kSlice"], _CONSTANTS["kBand"]
 RUN_WORDS, MOST_RUN_NORM = _CONSTANTS["kRunWords"], _CONSTANTS["kMostRunNorm"]
@@ -39,7 +40,7 @@ class Parts(NamedTuple):
     centre: Tensor
     steps: Tensor
     inverse_sizes: Tensor
-    codes: Tensor  # [band, slice, word, row, byte]
+    codes: Tensor  # [band, slice, word, row, byte]. At 4 bits, a word holds two.
 
     def field(self, name: str) -> Tensor:
         word = self.header[len(_MAGIC) // 4 + [*_FIELDS].index(name)]
@@ -47,7 +48,7 @@ class Parts(NamedTuple):
 
 
 class Form(NamedTuple):
-    """What a weight's bytes hold."""
+    """What a weight's bytes hold. The bits of its codes follow from their length."""
 
     outputs: int
     inputs: int
@@ -67,39 +68,50 @@ class Form(NamedTuple):
 
     @property
     def matrix_bytes(self) -> int:
-        return sum(_sizes(self.outputs, self.inputs).values())
+        return self._replace(experts=0).bytes_at(8)
 
     @property
     def start_bytes(self) -> int:
         """Of a matrix, before its codes."""
-        return self.matrix_bytes - _sizes(self.outputs, self.inputs)["codes"]
+        return self.matrix_bytes - _sizes(self.outputs, self.inputs, 8)["codes"]
 
     @property
     def nbytes(self) -> int:
-        return max(1, self.experts) * self.matrix_bytes
+        return self.bytes_at(8)
 
-    def header(self) -> Tensor:
+    def bytes_at(self, bits: int) -> int:
+        return max(1, self.experts) * sum(_sizes(self.outputs, self.inputs, bits).values())
+
+    def bits_of(self, codes: Tensor) -> int:
+        return 4 if codes.numel() == self.bytes_at(4) else 8
+
+    def split(self, codes: Tensor) -> tuple[Tensor, ...]:
+        """The bytes of each matrix."""
+        return codes.view(max(1, self.experts), -1).unbind()
+
+    def header(self, bits: int = 8) -> Tensor:
         """Without what only coding finds."""
-        known = self._asdict() | {"version": VERSION, "bits": BITS}
+        known = self._asdict() | {"version": VERSION, "bits": bits}
         fields = _HEADER.pack(_MAGIC, *(known.get(name, 0) for name in _FIELDS))
         return torch.frombuffer(bytearray(fields.ljust(_HEADER_BYTES, b"\0")), dtype=torch.int32)
 
     def parts(self, codes: Tensor) -> Parts:
-        sizes = _sizes(self.outputs, self.inputs)
+        bits = self._replace(experts=0).bits_of(codes)
+        sizes = _sizes(self.outputs, self.inputs, bits)
         found = dict(zip(sizes, torch.split(codes, [*sizes.values()]), strict=True))
         header = found.pop("header").view(torch.int32)
-        words = found.pop("codes").view(-(-self.outputs // BAND), -1, SLICE // 4, BAND, 4)
+        words = found.pop("codes").view(-(-self.outputs // BAND), -1, SLICE * bits // 32, BAND, 4)
         return Parts(header, codes=words, **{k: x.view(torch.float32) for k, x in found.items()})
 
 
 @functools.lru_cache(maxsize=1024)
-def _sizes(outputs: int, inputs: int) -> dict[str, int]:
+def _sizes(outputs: int, inputs: int, code_bits: int) -> dict[str, int]:
     """The bytes of each part of a matrix."""
     inputs, outputs = inputs + -inputs % SLICE, outputs + -outputs % BAND
     sizes = {"header": _HEADER_BYTES}
     for name, (_, bits, of_inputs, of_outputs) in _PARTS.items():
         items = (inputs if of_inputs == "true" else 1) * (outputs if of_outputs == "true" else 1)
-        sizes[name] = items * int(_CONSTANTS.get(bits, bits)) // 8
+        sizes[name] = items * (code_bits if bits == "bits" else int(bits)) // 8
     return sizes
 
 
@@ -107,11 +119,19 @@ def looks_coded(x: object) -> bool:
     return type(x) is Tensor and x.dtype == torch.uint8 and x.ndim == 1
 
 
+def _fields(codes: Tensor) -> dict[str, Any]:
+    head = bytes(codes[: _HEADER.size].tolist()).ljust(_HEADER.size)
+    return dict(zip(("magic", *_FIELDS), _HEADER.unpack(head), strict=True))
+
+
+def stored_bits(codes: Tensor) -> int:
+    return 4 if _fields(codes)["bits"] == 4 else 8
+
+
 def read_header(codes: Tensor, name: str = "this weight") -> tuple[int, Form]:
     """The version and form of the first matrix, which every version has in the same place."""
-    head = bytes(codes[: _HEADER.size].tolist())
-    fields = dict(zip(("magic", *_FIELDS), _HEADER.unpack(head.ljust(_HEADER.size)), strict=True))
-    if len(head) < _HEADER.size or fields["magic"] != _MAGIC or fields["version"] < 1:
+    fields = _fields(codes)
+    if len(codes) < _HEADER.size or fields["magic"] != _MAGIC or fields["version"] < 1:
         raise ValueError(f"{name} is damaged, or is not an 8-bit weight of attn8")
     if fields["version"] > VERSION:
         raise ValueError(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from attn8.spec.dtypes import DTYPE_NUMBERS, NUMBERED_DTYPES
-from attn8.spec.weight_format import DTYPES, Form
+from attn8.spec.weight_format import DTYPES, Form, stored_bits
 from attn8.stored import BUILDERS, reduced
 from attn8.torch_private import (
     is_traced,
@@ -81,7 +81,7 @@ class CodedWeight(Tensor):
         version, form = checked_form(codes, like.shape, name)
         if version == 1:
             return cls.around(format_1.upgraded(codes, form, name), form, like.dtype)
-        require_length(codes, form.nbytes, form, name)
+        require_length(codes, form.bytes_at(stored_bits(codes)), form, name)
         if not is_trusted:
             require_whole(codes, form, name)
         return cls.around(codes, form, like.dtype)
@@ -99,6 +99,10 @@ class CodedWeight(Tensor):
     @property
     def is_whole(self) -> bool:
         return self.shape == self.form.shape and self.is_contiguous() and not self.storage_offset()
+
+    @property
+    def bits(self) -> int:
+        return self.form.bits_of(self.codes)
 
     @property
     def held_bytes(self) -> int:
@@ -195,7 +199,10 @@ class CodedWeight(Tensor):
 
     def _store(self, codes: Tensor, history: History) -> None:
         """Its views see both."""
-        self.codes.copy_(codes)
+        if len(codes) == len(self.codes):
+            self.codes.copy_(codes)
+        else:  # They have other bits.
+            self.codes.set_(codes.to(self.codes.device, copy=True))  # type: ignore[call-overload]
         vars(self.history).update(vars(history))
 
     @property

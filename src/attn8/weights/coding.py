@@ -11,6 +11,7 @@ from attn8.backends.cpu.backend import capsule
 from attn8.spec.weight_format import (
     BAND,
     DTYPES,
+    LEVELS,
     MOST_CODE,
     MOST_RUN_NORM,
     OFFSET,
@@ -109,6 +110,14 @@ def by_row(values: Tensor) -> Tensor:
     return values.view(-1, 1, 1, BAND, 1)
 
 
+def values_of(codes: Tensor) -> Tensor:
+    """The whole numbers that codes stand for, as floats. Their third axis is a slice's words."""
+    if codes.shape[2] == SLICE // 4:
+        return codes.float().sub_(OFFSET)
+    levels = torch.tensor(LEVELS, dtype=torch.float32, device=codes.device)
+    return levels[torch.stack([codes & 15, codes >> 4], 3).flatten(2, 3).int()]
+
+
 def run_sums(squares: Tensor) -> Tensor:
     """Of those with the axes of codes, as [band, run, row, half of a word]."""
     sums = torch.unflatten(squares, 2, (-1, RUN_WORDS)).sum(3).flatten(1, 2)
@@ -141,7 +150,7 @@ def decode(codes: Tensor, form: Form, dtype: torch.dtype, rows: Tensor | None = 
     if _is_native(codes):
         indices = None if rows is None else capsule(rows.long().contiguous())
         isa, threads = machine.selected(), machine.threads()
-        _native.decode_weights(isa, capsule(codes), indices, capsule(out), threads)
+        _native.decode_weights(isa, capsule(codes.detach()), indices, capsule(out), threads)
         return out.to(dtype)
     if rows is None:
         rows = torch.arange(count, device=codes.device)
@@ -149,7 +158,7 @@ def decode(codes: Tensor, form: Form, dtype: torch.dtype, rows: Tensor | None = 
         raise IndexError("index out of range")
     parts, at_once = form.parts(codes), max(1, NUMBERS_AT_ONCE // form.inputs)
     for chosen, to in zip(rows.split(at_once), out.split(at_once), strict=True):
-        x = parts.codes[chosen // BAND, :, :, chosen % BAND].mT.flatten(1).float().sub_(OFFSET)
+        x = values_of(parts.codes[chosen // BAND, :, :, chosen % BAND]).mT.flatten(1)
         x = rotated(x.mul_(parts.steps[chosen, None]))
         to.copy_(torch.addcmul(parts.centre, x, parts.gains)[:, : form.inputs])
     return out.to(dtype)
@@ -157,12 +166,12 @@ def decode(codes: Tensor, form: Form, dtype: torch.dtype, rows: Tensor | None = 
 
 def decode_whole(codes: Tensor, form: Form, dtype: torch.dtype) -> Tensor:
     """In the weight's own shape, and contiguous."""
-    each = [decode(own, form, dtype) for own in codes.split(form.matrix_bytes)]
+    each = [decode(own, form, dtype) for own in form.split(codes)]
     each = [x.mT for x in each] if form.transposed else each
     return torch.stack(each) if form.experts else each[0].contiguous()
 
 
 def is_finite(codes: Tensor, form: Form) -> bool:
     """Whether the weights were finite, and small enough to square."""
-    each = () if codes.is_meta else codes.split(form.matrix_bytes)
+    each = () if codes.is_meta else form.split(codes)
     return all(bool(form.parts(own).field("noise").isfinite()) for own in each)

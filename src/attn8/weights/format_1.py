@@ -63,7 +63,7 @@ def upgraded(codes: Tensor, form: Form, name: str) -> Tensor:
 
 def current(codes: Tensor, form: Form) -> Tensor:
     """Codes in today's format. Older ones are upgraded once, since a program passes them often."""
-    if codes.numel() == form.nbytes:
+    if codes.numel() in (form.nbytes, form.bytes_at(4)):
         return codes
     known = _upgrades.setdefault(codes.untyped_storage(), {})
     place = int(codes.storage_offset()), form

@@ -47,7 +47,7 @@ def condition(matrix: Tensor, form: Form, parts: Parts) -> None:
         for rows in chunks(matrix):
             most = _slice_shares((_bounded(rows) - centre).square_(), gains).amax(0)
             of_slices = of_slices.maximum(most.sqrt_() / _MOST_GROWTH)
-    parts.gains.copy_(_signs(len(parts.gains)))
+    parts.gains.copy_(signs(len(parts.gains)))
     parts.gains[: form.inputs] *= gains
     parts.gains.view(-1, SLICE).mul_(of_slices.clamp_min(_QUIETEST_SLICE)[:, None])
 
@@ -65,7 +65,7 @@ def _slice_shares(squares: Tensor, gains: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=32)
-def _signs(count: int) -> Tensor:
+def signs(count: int) -> Tensor:
     """Irregular ones, so that the rotation spreads an offset that all channels share."""
     signs = random.Random(0).choices((-1.0, 1.0), k=count)
     return torch.tensor(signs, dtype=torch.float32, device="cpu")

@@ -14,7 +14,7 @@ from torch import Tensor
 from attn8.spec.weight_format import Form
 from attn8.weights import coding
 from attn8.weights.gains import chunks
-from attn8.weights.remainders import Remainder, recovered, remainders
+from attn8.weights.remainders import Remainder, Whole, recovered, remainders
 
 _MOST_ROUNDINGS = 3
 # Each rounding takes longer steps by this share. On the same ones, a change of under half a step
@@ -31,7 +31,7 @@ _MOST_CHANGES = 32  # After so many writes, a weight is not expected to return.
 class _Earlier(NamedTuple):
     """The weight before a write. Values and changes are known by their sketches."""
 
-    remainders: list[Remainder]
+    remainders: list[Remainder] | list[Whole]
     roundings: Tensor
     value: Tensor
     changes: tuple[Tensor, ...] = ()
@@ -73,6 +73,10 @@ class History:
         count = 0 if is_replaced else int(counted[is_changed].max()) + 1
         if trains or (count and (self.floats is not None or count > _MOST_ROUNDINGS)):
             return coding.encode(after, form), History(after, None, earlier)
+        if form.bits_of(codes) == 4:  # Its steps would swallow a change, so it gets 8 bits.
+            whole = [Whole(codes.to("cpu", copy=True))]
+            state = _Earlier(whole, counted, old, (new - old,))
+            return coding.encode(after, form), History(None, None, [state])
         if is_replaced:
             own, roundings, earlier = coding.encode(after, form), None, []
         else:

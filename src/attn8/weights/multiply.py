@@ -1,5 +1,6 @@
 """Runs one call of a linear layer, eagerly or as an operator."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,8 @@ from attn8.weights.mirror import Mirror
 
 _PLAIN = (Tensor, torch.nn.Parameter, CodedWeight)
 UNNAMED = Caller()
+# By the address of a matrix's codes: who is shown its inputs, outside fused blocks.
+observers: dict[int, Callable[[Tensor], None]] = {}
 
 _library = torch.library.Library("attn8", "FRAGMENT")
 _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
@@ -149,6 +152,8 @@ def _run(call: _Checked, method: Method, caller: Caller) -> Tensor | None:
     is_on_cpu = x.is_cpu and method.backend != "triton"
     if form.centred and not is_coded and (tokens > MOST_TOKENS_FOR_A_HEAD or not is_on_cpu):
         return None
+    if observers and is_coded and (observe := observers.get(weight.data_ptr())):
+        observe(x)
     rows = None  # The weights as [outputs, inputs].
     if method.precision == "exact":
         outcome = Outcome()
@@ -197,7 +202,8 @@ def _run_on_cpu(call: _Checked, tokens: int, method: Method) -> Outcome:
         if bias is not None and bias.untyped_storage() is storage:
             bias = bias.clone()  # Taking its address would count as a write to the weights.
         codes, floats = entry.codes, to_dlpack(entry.floats)
-    bias = None if bias is None else bias.detach()  # Another thread may give it other memory.
+    # Another thread may give these other memory.
+    codes, bias = codes.detach(), None if bias is None else bias.detach()
     out = x.new_empty((*x.shape[:-1], form.outputs), dtype=dtype)
     widened = _native.linear(
         isa, capsule(x if x.is_contiguous() else x.reshape(tokens, form.inputs)), capsule(codes),

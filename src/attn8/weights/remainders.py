@@ -1,6 +1,6 @@
 """Gets earlier codes back from numbers that are close to them, and two bits kept of each."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ _LONGEST_STEPS = 2
 # Decoding drops the padding's errors, which spreads them over the row. This allows six deviations.
 _COST_OF_PADDING = 5
 _BANDS_AT_ONCE = 64
+_MOST_ROUNDING = 0.05  # Of a row's size, after all the writes that a history allows.
 
 
 class Remainder(NamedTuple):
@@ -23,6 +24,12 @@ class Remainder(NamedTuple):
     is_whole: Tensor  # For each row of each band: whether two bits would not do.
     whole_rows: Tensor
     sums: Tensor  # Of each row's codes.
+
+
+class Whole(NamedTuple):
+    """All the codes of a weight in 4 bits."""
+
+    codes: Tensor
 
 
 def remainders(codes: Tensor, later: Tensor, form: Form) -> list[Remainder]:
@@ -48,8 +55,19 @@ def _row_sums(parts: Parts) -> Tensor:
 
 
 @torch.no_grad()
-def recovered(weight: Tensor, form: Form, kept: list[Remainder]) -> Tensor | None:
+def recovered(weight: Tensor, form: Form, kept: list[Any]) -> Tensor | None:
     """The codes that these were taken from. None if the weight is too far from them."""
+    if isinstance(kept[0], Whole):
+        codes = kept[0].codes.to(weight.device, copy=True)
+        rows, wanted = (
+            coding.matrices(x.float(), form)
+            for x in (coding.decode_whole(codes, form, torch.float32), weight)
+        )
+        return (
+            codes
+            if ((rows - wanted).norm(dim=2) <= _MOST_ROUNDING * rows.norm(dim=2)).all()
+            else None
+        )
     codes = weight.new_empty(form.nbytes, dtype=torch.uint8)
     shifts = torch.arange(0, 8, 2, dtype=torch.uint8, device=codes.device)
     each = coding.matrices(weight, form), codes.split(form.matrix_bytes), kept

@@ -32,14 +32,14 @@ def require_length(codes: Tensor, nbytes: int, form: Form, name: str) -> None:
 
 @torch.no_grad()
 def require_whole(codes: Tensor, form: Form, name: str) -> None:
-    for expert, own in enumerate(codes.split(form.matrix_bytes)):
-        if part := _damaged_part(form.parts(own), form):
+    for expert, own in enumerate(form.split(codes)):
+        if part := _damaged_part(form.parts(own), form, form.bits_of(codes)):
             where = f" of expert {expert}" if form.experts else ""
             raise ValueError(f"{name} is damaged, in the {part}{where}; copy or convert it again")
 
 
-def _damaged_part(parts: Parts, form: Form) -> str | None:
-    sizes, usual = parts.inverse_sizes, parts._replace(header=form.header())
+def _damaged_part(parts: Parts, form: Form, bits: int) -> str | None:
+    sizes, usual = parts.inverse_sizes, parts._replace(header=form.header(bits))
     if not (_are_sizes(sizes) and not sizes[form.outputs :].any()):
         return "sizes of its rows"
     usual.field("live_outputs").copy_(sizes.count_nonzero())
@@ -49,7 +49,9 @@ def _damaged_part(parts: Parts, form: Form) -> str | None:
         "centre": lambda: parts.centre.isfinite().all() if form.centred else not parts.centre.any(),
         "noise": lambda: _are_sizes(noise) and (noise > 0 or not sizes.any()),
         "steps": lambda: _are_sizes(parts.steps),
-        "codes": lambda: _codes_fit(parts),
+        "codes": lambda: (
+            _codes_fit(parts) and (bits == 4 or parts.codes.min() >= OFFSET - MOST_CODE)
+        ),
         "header": lambda: torch.equal(parts.header.cpu(), usual.header),
     }
     return next((part for part, holds in checks.items() if not holds()), None)
@@ -63,11 +65,7 @@ def _are_sizes(x: Tensor) -> bool:
 def _codes_fit(parts: Parts) -> bool:
     """Whether they keep their bounds, and with their steps give each row its size."""
     bands = parts.codes.split(max(1, _BYTES_AT_ONCE // parts.codes[0].numel()))
-    runs = torch.cat([coding.run_sums(x.float().sub_(OFFSET).square_()) for x in bands])
+    runs = torch.cat([coding.run_sums(coding.values_of(x).square_()) for x in bands])
     shares = runs.sum(1).sum(-1).flatten() * (parts.steps * parts.inverse_sizes).square()
     is_tiny = (parts.steps < _SMALLEST_STEP) & ((parts.steps > 0) | (parts.inverse_sizes == 0))
-    return bool(
-        parts.codes.min() >= OFFSET - MOST_CODE
-        and runs.max() <= MOST_RUN_NORM**2
-        and (is_tiny | ((shares - 1).abs() < 0.1)).all()
-    )
+    return bool(runs.max() <= MOST_RUN_NORM**2 and (is_tiny | ((shares - 1).abs() < 0.1)).all())

@@ -54,6 +54,18 @@ def linear(
     return run
 
 
+def _in_4_bits(isa: str, x: Tensor) -> Tensor:
+    """The products with arbitrary codes."""
+    form = Form(75, x.shape[1])
+    codes, out = x.new_zeros(form.bytes_at(4), dtype=torch.uint8), x.new_empty(len(x), form.outputs)
+    parts = form.parts(codes)
+    parts.header.copy_(form.header(4))
+    parts.gains.fill_(1), parts.steps.fill_(1)
+    parts.codes.copy_(random(*parts.codes.shape).mul(1000).int())
+    _native.linear(isa, to_dlpack(x), to_dlpack(codes), None, None, to_dlpack(out), math.inf, 1)
+    return out
+
+
 @functools.cache
 def self_check(isa: str) -> str | None:
     """Compares a set's kernels with the portable ones, on ragged sizes."""
@@ -66,6 +78,9 @@ def self_check(isa: str) -> str | None:
         # One token takes another path than many.
         return torch.cat([linear(isa, rows, weight, *options)() for rows in (x[:1], x[1:])])
 
+    def in_4_bits(isa: str) -> Tensor:
+        return torch.cat([_in_4_bits(isa, rows) for rows in (x[:1], x[1:9])])
+
     attended, multiplied = attend("scalar", "int16"), multiply("scalar", 0.0, True)
     results = {
         "int8 attention": (attend(isa, "int8"), attended, 0.05),
@@ -73,6 +88,7 @@ def self_check(isa: str) -> str | None:
         "a linear layer": (multiply(isa), multiplied, 0.03),
         "a linear layer's widened tokens": (multiply(isa, 0.0), multiplied, 0.03),
         "a linear layer's floats": (multiply(isa, 0.0, True), multiplied, 0.001),
+        "a linear layer in 4 bits": (in_4_bits(isa), in_4_bits("scalar"), 0.03),
     }
     for name, (got, want, bound) in results.items():
         if not (error := relative_error(got, want)) <= bound:

@@ -11,16 +11,17 @@ from typing import Any
 
 import torch
 
+from attn8.calibration.text import is_a_language_model
+from attn8.drift.compare import drifts
+from attn8.drift.outputs import snapshot
 from attn8.hosts.apply import apply, convert_on_trial, stats
 from attn8.hosts.convert import has_coded_weights, weight_bytes
 from attn8.hosts.modules import named_modules, suited_linear_layers
 from attn8.hosts.patch import handler_of
 from attn8.hosts.switch import Switch
 from attn8.hosts.tabular.libraries import networks
-from attn8.lab.advice.drift import drifts
 from attn8.lab.advice.findings import Check, Line, Trial
 from attn8.lab.advice.job import Job
-from attn8.lab.advice.outputs import snapshot
 from attn8.lab.advice.shares import Shares, measure_shares
 from attn8.lab.measure.statistics import FEWEST_FOR_A_MEDIAN
 from attn8.timing import alternate
@@ -42,17 +43,20 @@ def check(model: Any, run: Callable[..., Any], **apply_options: Any) -> Check:
         run: Takes the model and returns its output: any nest of tensors, arrays, numbers and
             strings. It is called many times, without gradients and with the same random state.
         apply_options: For ``apply``. With none, ``linear=True``, ``convert`` and a tolerance are
-            also tried where they could pay.
+            also tried where they could pay. With ``bits``, they are for ``convert``, and the job is
+            the example of a model that needs one.
     """
-    job = Job(model, run)
+    job, asked = Job(model, run), Line(apply_options, converts="bits" in apply_options)
+    if apply_options.get("bits") == 4 and not is_a_language_model(model):
+        asked.options.setdefault("example", run)
     with _progress() as advance, Switch(model) as switch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "attn8 is idle")  # The result says so.
         warnings.filterwarnings("ignore", ".*global hooks")  # Of the uncompiled runs for shares.
         checker = _Checker(model, job, switch, advance)
-        with checker.applied(Line(apply_options)):
+        with checker.applied(asked):
             pass  # Bad options fail before any work.
         checker.take_baseline()
-        checker.try_out(Line(apply_options))
+        checker.try_out(asked)
         shares = _shares_of(job)
         for line in () if apply_options else checker.alternatives(shares):
             try:

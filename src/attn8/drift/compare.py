@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attn8.lab.advice.hits import Pairs, as_hits, is_a_position, pair_up
-from attn8.lab.advice.outputs import is_measure
+from attn8.drift.hits import Pairs, as_hits, is_a_position, pair_up
+from attn8.drift.outputs import is_measure
 
 _AT_ONCE = 1 << 22
 _FEWEST_NUMBERS = 16  # Fewer may all lie near zero, so they join the like items of their list.

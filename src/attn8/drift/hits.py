@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attn8.lab.advice.outputs import is_measure
+from attn8.drift.outputs import is_measure
 
 Hit = dict[Any, Any]
 _Places = dict[int, list[float]]  # The numbers of some hits, by their index.

@@ -6,8 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
-from attn8.lab.advice.drift import drifts
-from attn8.lab.advice.outputs import snapshot
+from attn8.drift.compare import drifts
+from attn8.drift.outputs import snapshot
 
 ONES = torch.ones(32)
 SCORES = torch.tensor([9.0, 8.0, 7.999, 5.0, 4.0])

@@ -1,0 +1,1 @@
+"""How far the output of a job has moved."""
