@@ -108,6 +108,13 @@ def test_a_stored_8_bit_checkpoint_opens():
     assert attn8.stats(model).linear == 5
 
 
+@torch.no_grad()
+def test_a_stored_weight_in_4_bits_opens():
+    layer, values = torch.load(DATA / "weights-4-bits-v2.pt", weights_only=False)
+    assert (layer.weight.bits, relative_error(layer.weight + 0, values) < 1e-5) == (4, True)
+    assert relative_error(layer(values), values @ values.T) < 0.02
+
+
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_a_stored_estimator_keeps_its_options(tmp_path):
     estimator = pickle.loads((DATA / "estimator-v1.pickle").read_bytes())
