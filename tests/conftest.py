@@ -28,7 +28,7 @@ if TRITON_DEVICE:
     ISAS = ()  # The GPU backend is tested without building the extension.
 else:
     import foreign
-    from attn8.backends.cpu import machine
+    from attn8.backends.cpu import leads, machine
 
     ISAS = machine.runnable()
 
@@ -123,3 +123,13 @@ def no_tuning_of_the_users(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ATTN8_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def real_timing():
+    """The kernels count as far ahead, however busy the machine is. Gives what would time them."""
+    with pytest.MonkeyPatch.context() as patch:
+        real = None if TRITON_DEVICE else leads._stored_or_timed
+        if real:
+            patch.setattr(leads, "_stored_or_timed", lambda *_: 10.0)
+        yield real

@@ -14,7 +14,7 @@ FILE = torch.device("cpu"), "machine"
 
 
 @pytest.fixture
-def clock(tmp_path, monkeypatch):
+def clock(tmp_path, monkeypatch, real_timing):
     """The seconds that the rival and the kernel take in turn, and a count of the timings."""
     if machine.selected() == "scalar":
         pytest.skip("the portable kernel never replaces torch")
@@ -26,6 +26,7 @@ def clock(tmp_path, monkeypatch):
         return {x: [*itertools.islice(itertools.cycle(clock[x]), 3)] for x in ("rival", "own")}
 
     monkeypatch.setattr(leads, "alternate", alternate)
+    monkeypatch.setattr(leads, "_stored_or_timed", real_timing)
     monkeypatch.setenv("ATTN8_CACHE_DIR", str(tmp_path))
     new_process()
     yield clock

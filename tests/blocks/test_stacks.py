@@ -149,6 +149,13 @@ class Loops(nn.Module):
             if i == 2:
                 return x
 
+    def matches_4(self, x):
+        for layer in self.layers:
+            match (layer(x),):
+                case (x,):
+                    pass
+        return x
+
     def private_3(self, x):
         for i, layer in enumerate(self.layers):
             x = layer(x) if i < self.__private else x

@@ -289,7 +289,7 @@ def test_the_command_rewrites_a_checkpoint_of_format_1(tmp_path):
         json.loads((x / "config.json").read_text())["quantization_config"]
         for x in (old, tmp_path / "new")
     ]
-    assert settings[0] | {"version": 2} == settings[1]
+    assert settings[0] | {"version": 2, "bits": 8} == settings[1]
     before, after = (load(x).state_dict() for x in (old, tmp_path / "new"))
     assert all(torch.equal(before[name], after[name]) for name in before)
     assert len({(x / "model.safetensors").stat().st_size for x in (old, tmp_path / "new")}) == 2

@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 import attn8
-from attn8.backends.cpu import _native, leads, machine
+from attn8.backends.cpu import _native
 from attn8.numerics.metrics import relative_error
 from attn8.torch_private import is_unwritten, storage_address
 from attn8.weights import mirror
@@ -31,7 +31,6 @@ def inference():
 
 @pytest.fixture
 def packings(monkeypatch):
-    leads.of_linear(machine.selected(), torch.float32, machine.threads())  # It packs a sample.
     count, pack = [], _native.encode_weights
     monkeypatch.setattr(_native, "encode_weights", lambda *x: count.append(1) or pack(*x))
     return count

@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 import attn8
+import attn8.integrations.diffusers
 from architectures import blocks
 from attn8.calibration import layers, text
 from attn8.calibration.rounding import rounded
@@ -20,7 +21,7 @@ from attn8.spec.weight_format import Form
 from attn8.weights import coding
 from attn8.weights.coded import CodedWeight
 from commands import attn8_command
-from models import needs_tuned_kernel
+from models import needs_tuned_kernel, tiny_flux
 
 pytestmark = needs_tuned_kernel
 
@@ -224,6 +225,18 @@ def test_a_checkpoint_is_the_same_by_every_way(tmp_path):
     for model in (*models, load(source, quantization_config=Attn8Config(bits=4))):
         assert (bits(model), model.config.quantization_config["bits"]) == (bits(want), 4)
         assert torch.equal(model(IDS).logits, want(IDS).logits)
+
+
+def test_diffusers_rounds_while_loading_and_opens_the_result(tmp_path):
+    (plain := tiny_flux()).save_pretrained(tmp_path / "float")
+    with blocks.in_8_bits():
+        settings = attn8.integrations.diffusers.Attn8Config(bits=4)
+        with pytest.warns(UserWarning, match="no example"):
+            model = type(plain).from_pretrained(tmp_path / "float", quantization_config=settings)
+        model.save_pretrained(tmp_path / "coded")
+        again = type(plain).from_pretrained(tmp_path / "coded")
+    assert {*bits(again).values()} == {4}
+    assert all(map(torch.equal, model.state_dict().values(), again.state_dict().values()))
 
 
 @pytest.mark.parametrize("prepare", [lambda x: x, attn8.convert])

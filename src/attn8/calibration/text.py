@@ -57,7 +57,8 @@ class OwnText:
         text: Tensor = model.generate(
             ids, attention_mask=torch.ones_like(ids), min_new_tokens=new, max_new_tokens=new,
             do_sample=False, num_beams=1, num_return_sequences=1, repetition_penalty=1.0,
-            return_dict_in_generate=False, pad_token_id=0, logits_processor=[choose],
+            return_dict_in_generate=False, stop_strings=None, pad_token_id=0,
+            logits_processor=[choose],
         )  # fmt: skip
         self._advance()
         return text

@@ -19,7 +19,7 @@ from attn8.drift.outputs import snapshot
 from attn8.hosts.calibrate import bound
 from attn8.hosts.convert import weight_forms
 from attn8.hosts.install import install
-from attn8.hosts.modules import named_modules
+from attn8.hosts.modules import named_modules, roots
 from attn8.hosts.patch import Installation
 from attn8.hosts.policy import Policy
 from attn8.spec.weight_format import Form
@@ -42,11 +42,11 @@ def to_four_bits(model: Any, policy: Policy, example: Example | None) -> None:
     if _count(layers) <= allowance:
         return
     install(model, Installation(replace(policy, strict=False), Notices()))
-    is_own_text = example is None and is_a_language_model(model)
+    is_own_text = example is None and is_a_language_model(inner := roots(model).get(""))
     steps = len(layers) + OwnText.STEPS * is_own_text
     with _for_inference(model), _progress(steps) as (advance, tell):
         if is_own_text:
-            cost = _on_own_text(model, layers, allowance, advance)
+            cost = _on_own_text(inner, layers, allowance, advance)
         elif example is not None:
             cost = _on_example(bound(example, model), layers, allowance, advance)
         else:

@@ -87,12 +87,20 @@ def _stored_or_timed(key: tuple[object, ...], arms: Callable[[], Arms]) -> float
     with functions_disabled(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         rival, own = alternate(dict(enumerate(arms())), _wants_another).values()
     lead: float = min(rival) / min(own)
-    if all(statistics.median_low(x) < _UNSTEADY * min(x) for x in (rival, own)):
+    if _is_steady(rival) and _is_steady(own):
         with contextlib.suppress(OSError, RuntimeError):  # The next process times it again.
             tuning.save(_CPU, _FILE, {name: {"lead": lead}})
     return lead
 
 
+def _is_steady(times: list[float]) -> bool:
+    return statistics.median(times) < _UNSTEADY * min(times)
+
+
 def _wants_another(times: dict[int, list[float]]) -> bool:
     rounds, seconds = len(times[0]), sum(map(sum, times.values()))
-    return rounds < _FEWEST_ROUNDS or (rounds < _MOST_ROUNDS and seconds < _MOST_SECONDS)
+    if rounds < _FEWEST_ROUNDS:
+        return True
+    # On a busy machine, more rounds give each arm a better chance of one that nothing disturbs.
+    is_calm = all(map(_is_steady, times.values()))
+    return rounds < _MOST_ROUNDS and seconds < _MOST_SECONDS * (1 if is_calm else 3)

@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 from attn8.blocks.guards import MISSING, Guards
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_LEAVING = (ast.Return, ast.Delete, ast.Import, ast.ImportFrom, *_SCOPES)
+# These leave the loop, or bind a variable otherwise than by assigning to its name.
+_UNFOLLOWED = (ast.Return, ast.Delete, ast.Import, ast.ImportFrom, ast.Match, ast.ExceptHandler)
 # These would see the variables that the copy adds.
 _INTROSPECTION = {"locals", "vars", "dir", "eval", "exec"}
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -129,11 +130,11 @@ def _compiled(tree: Any, like: types.CodeType) -> dict[tuple[str, int], types.Co
 
 
 def _loops(node: ast.AST) -> Iterator[ast.For]:
-    """The outermost ones whose body calls something, and always comes back to the loop."""
+    """The outermost ones whose body calls something, and can be a function of its own."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.For):
             kinds = {type(x) for statement in child.body for x in ast.walk(statement)}
-            if ast.Call in kinds and kinds.isdisjoint(_LEAVING):
+            if ast.Call in kinds and kinds.isdisjoint((*_UNFOLLOWED, *_SCOPES)):
                 yield child
         elif not isinstance(child, (*_SCOPES, ast.expr)):
             yield from _loops(child)

@@ -62,7 +62,8 @@ class Stack(Variant):
         # Each block's test of its shapes. The place of a tensor that a block makes is its width.
         self._tests = [*dict.fromkeys((x.takes, x.places) for x in calls)]
         for call in calls:
-            call.variants.relatives.add(variants), variants.relatives.add(call.variants)  # type: ignore[func-returns-value]
+            call.variants.relatives.add(variants)
+            variants.relatives.add(call.variants)
 
     def suits(self, arguments: Any) -> bool:
         shapes = arguments.shapes
