@@ -15,7 +15,7 @@ from attn8.blocks.guards import Guards
 from attn8.hosts.fusing.call import is_only_intercepted, why_not_now
 from attn8.hosts.fusing.loops import Body, with_loops
 from attn8.hosts.fusing.stack import LoopArguments, Stack
-from attn8.hosts.fusing.variants import MOST_SIGNATURES, Variants
+from attn8.hosts.fusing.variants import MOST_SIGNATURES, Variants, capturing
 from attn8.hosts.patch import Forward, Target
 from attn8.intercept.mode import run_under
 from attn8.torch_private import REPLICATE
@@ -48,11 +48,13 @@ class WithLoops:
         forward = (kind := type(module := target.module())).forward
         known = _copies.get(kind)
         if known is None or known[0] is not forward or not known[1].hold():
-            guards = Guards()
-            known = forward, guards, with_loops(forward, Loop, guards)
-            guards.close()
-            _copies[kind] = known
-        return MethodType(known[2] or forward, module)
+            with capturing():
+                if _copies.get(kind) is known:  # Or else another thread has been first.
+                    own = with_loops(forward, Loop, guards := Guards())
+                    guards.close()
+                    _copies[kind] = forward, guards, own
+                known = _copies[kind]
+        return MethodType(known[2] or known[0], module)
 
 
 class Loop:

@@ -20,15 +20,20 @@ _lock = threading.RLock()
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
-    """A capture's many small objects would set off a full one, which takes ten times as long."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def capturing() -> Iterator[None]:
+    """For one thread at a time, and with no garbage collection.
+
+    A capture's many small objects would set off a full one, which takes ten times as long. And if
+    one switches threads within Python 3.11's parser, that raises SystemError.
+    """
+    with _lock:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 class Variants:
@@ -46,7 +51,7 @@ class Variants:
         if (found := self._current(key, arguments)) is not None:
             return found
         hidden_place(arguments.tensors)
-        with _lock, _without_collections():
+        with capturing():
             return self._current(key, arguments) or self._capture(key, capture)
 
     def _current(self, key: Any, arguments: Arguments) -> Variant | None:
