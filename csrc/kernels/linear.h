@@ -157,7 +157,7 @@ inline void expand_tile(ProductTile& tile, int32_t* to) {
   for (const int32_t*& band : tile.weights) {
     const int32_t* from = std::exchange(band, to);
     for (int i = 0; i < tile.slices * kSliceWords / 2; ++i, from += kBand, to += 2 * kBand) {
-      for (int c = 0; c < kBand; c += kLanes) {
+      for (int c = 0; c < std::min(kBand, kPanel); c += kLanes) {
         const Ints pairs = load(from + c);
         store(to + c, expanded_codes(pairs, 0)), store(to + kBand + c, expanded_codes(pairs, 1));
       }
