@@ -14,7 +14,9 @@ inline Ints signed_field(Ints word, int index) {
 struct PortableInt8 : Int8 {
   static Sums dot(Sums sums, Ints unsigned_codes, Ints signed_codes) {
     for (int i = 0; i < 4; ++i) {
-      sums += (unsigned_codes >> 8 * i & 255) * signed_field<8>(signed_codes, i);
+      // It wraps, as the instructions do. The codes' offset may overflow before it cancels.
+      const Ints products = (unsigned_codes >> 8 * i & 255) * signed_field<8>(signed_codes, i);
+      sums = Ints(Words(sums) + Words(products));
     }
     return sums;
   }

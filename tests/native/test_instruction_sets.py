@@ -68,7 +68,7 @@ def listings():
 
 def inner_loop(listing, function, codec, product):
     """The branch-free loop with the most products, or else the shortest that has some."""
-    name = rf"{function}<[\w:() ]*::{codec}(?:, 6, false)?>"
+    name = rf"{function}<[\w:() ]*::{codec}(?:, 6, false, 8)?>"
     if (function, codec) == ("multiply_tile", "AmxInt8"):
         name = "AmxInt8::multiply_group<false>"
     body = re.search(
