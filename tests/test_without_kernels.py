@@ -39,6 +39,14 @@ attn8.apply(model, linear=True)
 torch.testing.assert_close(model(x), want, atol=1e-4, rtol=0)
 assert attn8.stats(model).exact == 1
 """,
+    "a stack, many times": """
+layers = (torch.nn.TransformerEncoderLayer(128, 2, batch_first=True) for _ in range(2))
+model, x = torch.nn.Sequential(*layers).eval(), torch.randn(1, 900, 128)
+want = model(x)
+attn8.apply(model, linear=True)
+for _ in range(6):
+    torch.testing.assert_close(model(x), want, atol=1e-4, rtol=0)
+""",
 }
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
+from attn8.backends.cpu import NO_KERNELS
 from attn8.dispatch.caller import this_thread
 from attn8.dispatch.record import note_short
 from attn8.hosts import classify
@@ -137,14 +138,14 @@ def run_block(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any
 
 
 def run_stack(patch: Patch, target: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if patch.handler is not None and not is_compiling():
+    if patch.handler is not None and not is_compiling() and not NO_KERNELS:
         target = WithLoops(target)
     return patch.runners[-1](patch, target, *args, **kwargs)
 
 
 def run_padded(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
     runner = patch.runners[-1 - patch.role.is_stack]
-    if patch.handler is None or is_compiling() or is_traced():
+    if patch.handler is None or is_compiling() or is_traced() or NO_KERNELS:
         return runner(patch, target, *args, **kwargs)
     call = functools.partial(runner, patch, target, *args, **kwargs)
     return _padding().run(target, call, args, kwargs)
