@@ -34,15 +34,21 @@ struct ProductTile {
   int64_t out_stride;
 };
 
-// Of a word after the first, which is even.
+// The pairs of codes that precede the tile's.
+[[gnu::always_inline]] inline Ints pairs_before(const ProductTile& tile, int column) {
+  return tile.is_first ? Ints{} : load(tile.weights[column / kBand] + column % kBand - kBand);
+}
+
+// Of a word after the first, which is even. At 4 bits they come in order, and `before` follows.
 template <class C, int kBits>
 [[gnu::always_inline]] inline Ints weight_words(const ProductTile& tile, int vector, int64_t first,
-                                                int word) {
+                                                int word, Ints& before) {
   const int column = vector * kLanes;
   const int32_t* const band = tile.weights[column / kBand] + column % kBand;
   const Ints words = load(band + first * (kBand * kBits / 8) + word * kBits / 8 * kBand);
-  if constexpr (kBits == 4) return expanded_codes<kOffsetAsRead<C>>(words, word % 2);
-  return C::kQueryOffset ? words : words ^ kSignBits;
+  if constexpr (kBits == 8) return C::kQueryOffset ? words : words ^ kSignBits;
+  return expanded_codes<kOffsetAsRead<C>>(words, word % 2 ? std::exchange(before, words) : before,
+                                          word % 2);
 }
 
 // Calls the body with each index as a constant, since GCC keeps an array that a loop indexes in
@@ -57,8 +63,8 @@ template <int kCount, class Body>
 // Adds the products of four words to the sums.
 template <class C, int kRows, bool kStreams, int kBits = 8>
 [[gnu::always_inline]] inline void add_words(typename C::Sums (&sums)[kRows][kPanelVectors],
-                                             ProductTile& tile, int64_t first,
-                                             const int32_t* words) {
+                                             ProductTile& tile, int64_t first, const int32_t* words,
+                                             Ints* before) {
   unrolled<4>([&](auto word) __attribute__((always_inline)) {
     // Prefetches go between the products, since a burst of them would stall the core.
     if constexpr (kStreams) {
@@ -73,7 +79,7 @@ template <class C, int kRows, bool kStreams, int kBits = 8>
     // Some instructions pick a word out of a vector, which saves broadcasting it.
     if constexpr (requires { C::template dot_lane<0>(sums[0][0], Ints{}, Ints{}); }) {
       unrolled<kPanelVectors>([&](auto v) __attribute__((always_inline)) {
-        const Ints weights = weight_words<C, kBits>(tile, v, first, word);
+        const Ints weights = weight_words<C, kBits>(tile, v, first, word, before[v]);
         unrolled<kRows>([&](auto r) __attribute__((always_inline)) {
           sums[r][v] =
               C::template dot_lane<word()>(sums[r][v], weights, load(words + r * kSliceWords));
@@ -82,7 +88,7 @@ template <class C, int kRows, bool kStreams, int kBits = 8>
     } else {
       Ints weights[kPanelVectors];
       unrolled<kPanelVectors>([&](auto v) __attribute__((always_inline)) {
-        weights[v] = weight_words<C, kBits>(tile, v, first, word);
+        weights[v] = weight_words<C, kBits>(tile, v, first, word, before[v]);
       });
       unrolled<kRows>([&](auto r) __attribute__((always_inline)) {
         const Ints token = splat(words[r * kSliceWords + word]);
@@ -100,7 +106,9 @@ template <class C, int kRows, bool kStreams, int kBits = 8>
   constexpr int kGroup = C::kLinearGroup, kWordsPerTurn = kHasRuns<C> ? kRunWords : 4;
   ProductTile tile = given;
   Sums sums[kRows][kPanelVectors];
-  Ints totals[kRows][kPanelVectors];
+  Ints totals[kRows][kPanelVectors], before[kPanelVectors];
+  if constexpr (kBits == 4)
+    unrolled<kPanelVectors>([&](auto v) { before[v] = pairs_before(tile, v * kLanes); });
   const auto each = [&](auto body) __attribute__((always_inline)) {
     unrolled<kRows * kPanelVectors>(
         [&](auto i) __attribute__((always_inline)) { body(i / kPanelVectors, i % kPanelVectors); });
@@ -123,12 +131,12 @@ template <class C, int kRows, bool kStreams, int kBits = 8>
     if constexpr (kHasRuns<C>) {
       each([&](int r, int v) { sums[r][v] = Sums(splat(runs[r].start)); });
       unrolled<kRunWords / 4>([&](auto i) __attribute__((always_inline)) {
-        add_words<C, kRows, kStreams, kBits>(sums, tile, word + 4 * i, words + 4 * i);
+        add_words<C, kRows, kStreams, kBits>(sums, tile, word + 4 * i, words + 4 * i, before);
       });
       each([&](int r, int v) { totals[r][v] += C::widened(sums[r][v], splat(runs[r].factor)); });
       runs += kGroup;
     } else {
-      add_words<C, kRows, kStreams, kBits>(totals, tile, word, words);
+      add_words<C, kRows, kStreams, kBits>(totals, tile, word, words, before);
     }
     word += kWordsPerTurn;
     words = tile.words + word + (kGroup - 1) * (word / kSliceWords * kSliceWords);
@@ -154,13 +162,17 @@ template <class C, int kRows = kMostRowsOnPairs>
 
 // Gives the tile its codes of 4 bits as bytes.
 inline void expand_tile(ProductTile& tile, int32_t* to) {
-  for (const int32_t*& band : tile.weights) {
-    const int32_t* from = std::exchange(band, to);
+  constexpr int kVectors = std::min(kBand, kPanel) / kLanes;
+  for (int band = 0; band < kPanelBands; ++band) {
+    Ints before[kVectors];
+    for (int v = 0; v < kVectors; ++v) before[v] = pairs_before(tile, band * kBand + v * kLanes);
+    const int32_t* from = std::exchange(tile.weights[band], to);
     for (int i = 0; i < tile.slices * kSliceWords / 2; ++i, from += kBand, to += 2 * kBand) {
-      for (int c = 0; c < std::min(kBand, kPanel); c += kLanes) {
-        const Ints pairs = load(from + c);
-        store(to + c, expanded_codes(pairs, 0)), store(to + kBand + c, expanded_codes(pairs, 1));
-      }
+      unrolled<kVectors>([&](auto v) __attribute__((always_inline)) {
+        const Ints pairs = load(from + v * kLanes);
+        store(to + v * kLanes, expanded_codes(pairs, before[v], 0));
+        store(to + kBand + v * kLanes, expanded_codes(pairs, std::exchange(before[v], pairs), 1));
+      });
     }
   }
 }

@@ -26,10 +26,13 @@ constexpr auto kLevelBytes = [] {
   return bytes;
 }();
 
-// The bytes that the low or the high halves of these stand for.
+// The bytes that the low or the high halves of these stand for, after the pairs before them.
 template <int kOffset = kCodeOffset>
-[[gnu::always_inline]] inline Ints expanded_codes(Ints pairs, int half) {
-  return look_up_bytes(&kLevelBytes<kOffset>, Ints(Words(pairs) >> 4 * half) & 0x0f0f0f0f);
+[[gnu::always_inline]] inline Ints expanded_codes(Ints pairs, Ints before, int half) {
+  using Bytes [[gnu::vector_size(sizeof(Ints))]] = int8_t;
+  const Ints indices = Ints(Words(pairs ^ before) >> 4 * half) & 0x0f0f0f0f;
+  const Bytes is_inverted = Bytes(half ? Ints(Words(pairs) << 4) : before) < 0;
+  return look_up_bytes(&kLevelBytes<kOffset>, indices) ^ Ints(is_inverted);
 }
 
 // Whether the instructions sum pairs of products in 16 bits.
@@ -163,7 +166,13 @@ inline void decode_weight_row(const CodedMatrix& coded, int64_t row, const Matri
     for (int w = 0; w < kSliceWords; w += kLanes, from += kLanes * kBand >> is_halved) {
       Ints words;
       for (int i = 0; i < kLanes; ++i) words[i] = from[(i >> is_halved) * kBand];
-      if (is_halved) words = lanes_of(0xaaaa) ? expanded_codes(words, 1) : expanded_codes(words, 0);
+      if (is_halved) {
+        Ints before{};
+        for (int i = slice == work && w == 0 ? 2 : 0; i < kLanes; ++i)
+          before[i] = from[(i / 2 - 1) * kBand];
+        words =
+            lanes_of(0xaaaa) ? expanded_codes(words, before, 1) : expanded_codes(words, before, 0);
+      }
       for (int t = 0; t < 4; ++t) {
         store(slice + t * kSliceWords + w, to_floats((words >> 8 * t & 255) - kCodeOffset));
       }

@@ -14,7 +14,9 @@ import attn8
 import attn8.integrations.diffusers
 from architectures import blocks
 from attn8.calibration import layers, text
+from attn8.calibration.replay import blocks_of
 from attn8.calibration.rounding import rounded
+from attn8.hosts import four_bits
 from attn8.integrations.transformers import Attn8Config
 from attn8.numerics.metrics import relative_error
 from attn8.spec.weight_format import Form
@@ -60,6 +62,19 @@ def test_feedback_cuts_the_error_on_other_inputs_and_reports_it():
     assert (error / size) ** 0.5 == pytest.approx(errors[2], rel=0.2)
 
 
+def test_the_trellis_beats_any_16_fixed_levels():
+    weight, form = torch.randn(64, 1000), Form(64, 1000)
+    decoded = coding.decode(rounded(weight, form, None).codes, form, torch.float32)
+    assert relative_error(decoded, weight) ** 2 < 0.0071  # Lloyd and Max's leave 0.0095.
+
+
+def test_codes_of_fixed_levels_are_not_taken_for_a_trellis():
+    weight, form = torch.randn(64, 64), Form(64, 64)
+    form.parts(codes := rounded(weight, form, None).codes).field("states").zero_()
+    with pytest.raises(ValueError, match="in the header"):
+        CodedWeight.stored(codes, weight, "weight")
+
+
 def test_rows_of_zeros_and_inputs_that_never_came_stay_whole():
     weight, x, form = torch.randn(70, 130), torch.randn(9, 130), Form(70, 130)
     weight[3], x[:, 10:90] = 0, 0
@@ -78,7 +93,7 @@ def converted():
 
 def test_an_example_calibrates_and_its_drift_is_told(capsys):
     plain, x = network(), inputs(99, 2)
-    with pytest.warns(UserWarning, match=r"no example.* off by (9|10)\.\d%"):
+    with pytest.warns(UserWarning, match=r"no example.* off by 8\.\d%"):
         blind = attn8.convert(network(), bits=4)
     model = converted()
     assert relative_error(model(x), plain(x)) < 0.5 * relative_error(blind(x), plain(x))
@@ -194,6 +209,36 @@ def test_the_layer_that_the_loss_depends_on_most_keeps_8_bits():
         block.mlp.down_proj.weight.mul_(1e-3), block.self_attn.o_proj.weight.mul_(1e-3)
     kept = [x for x, own in bits(attn8.convert(model, bits=4)).items() if own == 8 and "proj" in x]
     assert {x.split(".")[2] for x in kept} == {"1"}
+
+
+def test_groups_start_at_their_own_block_and_see_the_same_inputs(monkeypatch):
+    monkeypatch.setattr(layers, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(four_bits, "SHARE_IN_8_BITS", 0)  # No layer is rounded later, then.
+    models, calls = [language_model(), language_model()], [[], []]
+    for model, own in zip(models, calls, strict=True):
+        model.model.layers[0].mlp.register_forward_hook(lambda *_, own=own: own.append(0))
+        attn8.convert(model, bits=4)
+        monkeypatch.setattr(four_bits, "blocks_of", lambda *_: [])
+    assert len(calls[0]) < len(calls[1]) - 10
+    assert all(map(torch.equal, *(x.state_dict().values() for x in models)))
+
+
+@pytest.mark.parametrize("leave", [list.append, lambda x, y: x.__setitem__(0, y)])
+def test_blocks_that_hand_on_more_than_their_output_are_not_skipped(leave):
+    class Block(nn.Linear):
+        def forward(self, x, left):
+            out = super().forward(x) + (left[0] if self is model[2] else 0)
+            leave(left, out) if self is model[0] else None
+            return out
+
+    def job():
+        x, left = torch.ones(4), [] if leave is list.append else [0]
+        for block in model:
+            x = block(x, left)
+        return x
+
+    model = nn.ModuleList(Block(4, 4) for _ in range(3))
+    assert blocks_of(model, job) == []
 
 
 def test_its_blocks_fuse_and_notice_a_write():

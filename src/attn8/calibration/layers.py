@@ -119,19 +119,20 @@ def _groups(layers: list[Layer]) -> Iterator[list[Layer]]:
 
 
 def calibrate(
-    layers: list[Layer], runs: Sequence[Callable[[], object]], may_stop: bool, allowance: float,
-    advance: Callable[[], None],
+    layers: list[Layer], runs: Sequence[Callable[[nn.Module], object]], may_stop: bool,
+    allowance: float, advance: Callable[[], None],
 ) -> None:  # fmt: skip
     """Up to `allowance` weights keep 8 bits: those of the layers that gain most for each.
 
-    So does a layer that no run reaches. If a run `may_stop`, it ends once a group has been seen.
+    So does a layer that no run reaches. A run is told the first module of a group. If it
+    `may_stop`, it ends once the group has been seen.
     """
     are_weighed = any(x.importance for x in layers)
     kept: list[tuple[float, Layer, Tensor]] = []  # With the codes that each would otherwise get.
     for group in [*_groups(layers)]:
         moments = _Moments(group, may_stop)
         for run in runs:
-            moments.add(run)
+            moments.add(functools.partial(run, group[0].places[0][0]))
         for layer in group:
             sums = moments.take(layer)
             if any(x is not None for x in sums):

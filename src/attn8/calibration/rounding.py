@@ -6,18 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attn8.spec.weight_format import BAND, LEVELS, SLICE, Form
+from attn8.spec.weight_format import BAND, SLICE, Form
+from attn8.weights import trellis
 from attn8.weights.gains import signs
 from attn8.weights.rotation import rotated
 
-_LEVELS_PER_DEVIATION = 20.5
+_LEVELS_PER_DEVIATION = 18
 _QUIETEST_INPUT, _QUIETEST_COLUMN = 1 / 32, 1 / 16  # Of the usual one.
 # Other inputs will differ from those seen. This share of their energy is taken to go anywhere.
 _DAMPING = 0.07
-_SWEEPS = 2
 # Feedback makes up for much of a loud input, so the gains take only this root of its size.
 _ROOT = 0.3
-_COLUMNS_AT_ONCE = 64
 
 
 class Rounded(NamedTuple):
@@ -35,20 +34,22 @@ def rounded(matrix: Tensor, form: Form, moments: Tensor | None) -> Rounded:
     missing = len(parts.gains) - form.inputs
     parts.gains.copy_(signs(len(parts.gains)))
     parts.gains[: form.inputs] *= _gains(matrix, moments)
-    # An input's weights lie in a row here, since they are rounded together.
-    weights = rotated(pad(matrix, (0, missing)) / parts.gains).T.contiguous()
+    # An input's weights lie in a row here, since they are rounded together, path after path.
+    order = torch.arange(len(parts.gains), device=matrix.device).view(-1, 4, SLICE // 4)
+    order = order.transpose(0, 1).flatten()
+    weights = rotated(pad(matrix, (0, missing)) / parts.gains).T[order]
     steps = weights.square().mean(0).sqrt_() / _LEVELS_PER_DEVIATION
-    weights = weights.div_(steps).nan_to_num_(0, 0, 0)
-    levels = torch.tensor(LEVELS, dtype=torch.float32, device=matrix.device)
+    weights = weights.div_(steps).nan_to_num_(0, 0, 0).contiguous()
     if moments is None:
-        chosen = _nearest(weights, levels)
+        factor = torch.eye(len(order), dtype=torch.float32, device=matrix.device)
     else:
         moments = (
             pad(moments, (0, missing, 0, missing)).mul_(parts.gains).mul_(parts.gains[:, None])
         )
-        moments = rotated(rotated(moments).T)
-        chosen = _with_feedback(weights, moments, levels)
-    values = levels[chosen.int()]
+        moments = rotated(rotated(moments).T[order])[:, order]
+        factor = _factor(moments)
+    values = trellis.search(weights, factor, len(order) // 4)
+    del factor
     weighted = values if moments is None else moments @ values
     # The step that fits these codes best.
     products, squares = (weighted * weights).sum(0), (weighted * values).sum(0)
@@ -64,9 +65,9 @@ def rounded(matrix: Tensor, form: Form, moments: Tensor | None) -> Rounded:
     parts.field("noise").copy_(
         (parts.steps * parts.inverse_sizes).square().sum() / live.clamp_min(1)
     )
-    words = pad(chosen, (0, -form.outputs % BAND)).view(-1, 4, SLICE // 4, len(parts.codes), BAND)
-    words = words.permute(3, 0, 2, 4, 1)
-    parts.codes.copy_(words[:, :, ::2] | words[:, :, 1::2] << 4)
+    pairs = trellis.pairs_of(values.view(4, -1, form.outputs).permute(1, 2, 0))
+    words = pad(pairs, (0, 0, 0, -form.outputs % BAND)).unflatten(1, (-1, BAND))
+    parts.codes.copy_(words.transpose(0, 1).unflatten(1, (-1, SLICE // 8)))
     return Rounded(codes, *(float(x @ steps.square()) for x in (errors, sizes)))
 
 
@@ -81,26 +82,8 @@ def _gains(matrix: Tensor, moments: Tensor | None) -> Tensor:
     return gains  # type: ignore[no-any-return]
 
 
-def _nearest(x: Tensor, levels: Tensor) -> Tensor:
-    return torch.bucketize(x, (levels[1:] + levels[:-1]) / 2, out_int32=True).byte()
-
-
-def _with_feedback(weights: Tensor, moments: Tensor, levels: Tensor) -> Tensor:
-    """Each input's weights make up for the errors of those before them (GPTQ), and then of all."""
-    damped = moments / moments.diagonal().mean()
+def _factor(moments: Tensor) -> Tensor:
+    """The lower triangle F for which F^T F is the damped moments."""
+    damped = moments.flip(0, 1).div_(moments.diagonal().mean())
     damped.diagonal().add_(_DAMPING)
-    factor = torch.linalg.cholesky(damped.flip(0, 1)).flip(0, 1).T
-    errors, middles = torch.zeros_like(weights), (levels[1:] + levels[:-1]) / 2
-    for shares in (factor, *[damped] * _SWEEPS):
-        for first in range(0, len(weights), _COLUMNS_AT_ONCE):
-            block = slice(first, first + _COLUMNS_AT_ONCE)
-            own = shares[block] / shares.diagonal()[block, None]
-            within = own[:, block].clone().fill_diagonal_(0)
-            own[:, block], near = 0, errors[block]
-            targets = weights[block].addmm(own, errors)
-            for target, share, weight, error in zip(
-                targets, within, weights[block], near, strict=True
-            ):
-                level = levels.take(torch.bucketize(target.addmv_(near.T, share), middles))
-                torch.sub(weight, level, out=error)
-    return _nearest(weights - errors, levels)
+    return torch.linalg.cholesky(damped).flip(0, 1).T  # type: ignore[no-any-return]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from attn8.calibration.layers import SHARE_IN_8_BITS, Layer, calibrate
+from attn8.calibration.replay import Replay, blocks_of
 from attn8.calibration.text import OwnText, is_a_language_model
 from attn8.dispatch.caller import Notices
 from attn8.drift.compare import drifts
@@ -76,7 +77,8 @@ def _on_own_text(model: Any, layers: list[Layer], allowance: float, advance: Adv
     importances = text.importances([x.places[0][0] for x in layers])
     for layer in layers:
         layer.importance = importances[layer.places[0][0]]
-    runs = [functools.partial(text.logits, ids) for ids in text.batches]
+    blocks = blocks_of(model, functools.partial(text.logits, text.batches[0][:1]))
+    runs = [Replay(blocks, functools.partial(text.logits, ids)) for ids in text.batches]
     calibrate(layers, runs, True, allowance, advance)
     return f"a KL of {text.divergence():.3f} from the 8-bit model, on other text of its own"
 
@@ -92,7 +94,7 @@ def _on_example(
             return snapshot(example())
 
     wanted = run()
-    calibrate(layers, [run], False, allowance, advance)
+    calibrate(layers, [lambda _: run()], False, allowance, advance)
     if all(x.weight.bits == 8 for x in layers):
         raise ValueError("the example has run too few of this model's layers to calibrate them")
     if not (moved := drifts(run(), wanted)):

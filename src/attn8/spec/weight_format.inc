@@ -21,11 +21,12 @@ ATTN8_CONSTANT(kLargestMixedPrime, 127)
 #undef ATTN8_CONSTANT
 #endif
 
-// A code has 8 bits, or 4 that pick one of these. They are Lloyd and Max's for a bell curve, in a
-// size at which every run keeps its bound. The low half of a byte is of an even word, and the high
-// half of the next.
+// A code has 8 bits, or 4. Then the low half of a byte is of an even word, and the high half of the
+// next. Along a row, the halves at one place in the words are a path through a trellis of four
+// states: a half XOR the one two before it picks a level, whose bits are inverted if the half just
+// before it is above 7. The levels fit a bell curve, in a size at which every run keeps its bound.
 #ifdef ATTN8_LEVELS
-ATTN8_LEVELS(-56, -42, -33, -26, -19, -13, -8, -3, 3, 8, 13, 19, 26, 33, 42, 56)
+ATTN8_LEVELS(-56, -29, -17, -8, 1, 9, 19, 32, -38, -23, -12, -4, 5, 14, 25, 44)
 #undef ATTN8_LEVELS
 #endif
 
@@ -40,6 +41,8 @@ ATTN8_FIELD(bits, int32_t)
 // The rows that are not zero, and the mean square of their steps over their sizes.
 ATTN8_FIELD(live_outputs, int32_t)
 ATTN8_FIELD(noise, float)
+// Of the trellis, and zero at 8 bits.
+ATTN8_FIELD(states, int32_t)
 #undef ATTN8_FIELD
 #endif
 

@@ -91,7 +91,7 @@ class Form(NamedTuple):
 
     def header(self, bits: int = 8) -> Tensor:
         """Without what only coding finds."""
-        known = self._asdict() | {"version": VERSION, "bits": bits}
+        known = self._asdict() | {"version": VERSION, "bits": bits, "states": 4 * (bits == 4)}
         fields = _HEADER.pack(_MAGIC, *(known.get(name, 0) for name in _FIELDS))
         return torch.frombuffer(bytearray(fields.ljust(_HEADER_BYTES, b"\0")), dtype=torch.int32)
 

@@ -11,7 +11,6 @@ from attn8.backends.cpu.backend import capsule
 from attn8.spec.weight_format import (
     BAND,
     DTYPES,
-    LEVELS,
     MOST_CODE,
     MOST_RUN_NORM,
     OFFSET,
@@ -20,6 +19,7 @@ from attn8.spec.weight_format import (
     Form,
     Parts,
 )
+from attn8.weights import trellis
 from attn8.weights.gains import NUMBERS_AT_ONCE, chunks, condition
 from attn8.weights.rotation import rotated
 
@@ -41,7 +41,7 @@ def matrices(weight: Tensor, form: Form) -> Tensor:
 def encode(weight: Tensor, form: Form) -> Tensor:
     codes = weight.new_empty(form.nbytes, dtype=torch.uint8)
     if not weight.is_meta:
-        for matrix, own in zip(matrices(weight, form), codes.split(form.matrix_bytes), strict=True):
+        for matrix, own in zip(matrices(weight, form), form.split(codes), strict=True):
             encode_matrix(matrix, form, own)
     return codes
 
@@ -60,8 +60,8 @@ def encode_again(
 
     For as long as its gains suit a matrix, it keeps them, and the rows that have not changed.
     """
-    new, is_rounded, size = codes.clone(), is_changed.clone(), form.matrix_bytes
-    each = matrices(weight, form), is_rounded, new.split(size), codes.split(size)
+    new, is_rounded = codes.clone(), is_changed.clone()
+    each = matrices(weight, form), is_rounded, form.split(new), form.split(codes)
     for matrix, changed, own, old in zip(*each, strict=True):
         if not changed.any():
             continue
@@ -114,8 +114,7 @@ def values_of(codes: Tensor) -> Tensor:
     """The whole numbers that codes stand for, as floats. Their third axis is a slice's words."""
     if codes.shape[2] == SLICE // 4:
         return codes.float().sub_(OFFSET)
-    levels = torch.tensor(LEVELS, dtype=torch.float32, device=codes.device)
-    return levels[torch.stack([codes & 15, codes >> 4], 3).flatten(2, 3).int()]
+    return trellis.values_of(codes.flatten(1, 2)).unflatten(1, (-1, SLICE // 4))
 
 
 def run_sums(squares: Tensor) -> Tensor:

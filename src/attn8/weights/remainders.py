@@ -34,8 +34,8 @@ class Whole(NamedTuple):
 
 def remainders(codes: Tensor, later: Tensor, form: Form) -> list[Remainder]:
     """What `recovered` needs, of a weight that is rounded to the later codes meanwhile."""
-    found, size = [], form.matrix_bytes
-    for own, other in zip(codes.split(size), later.split(size), strict=True):
+    found = []
+    for own, other in zip(form.split(codes), form.split(later), strict=True):
         parts, then = form.parts(own), form.parts(other)
         words = parts.codes.view(torch.int32)[..., 0] & 0x03030303
         low_bits = (words | words >> 6 | words >> 12 | words >> 18).to(torch.uint8)
@@ -70,7 +70,7 @@ def recovered(weight: Tensor, form: Form, kept: list[Any]) -> Tensor | None:
         )
     codes = weight.new_empty(form.nbytes, dtype=torch.uint8)
     shifts = torch.arange(0, 8, 2, dtype=torch.uint8, device=codes.device)
-    each = coding.matrices(weight, form), codes.split(form.matrix_bytes), kept
+    each = coding.matrices(weight, form), form.split(codes), kept
     for matrix, own, stored in zip(*each, strict=True):
         parts, remainder = form.parts(own), Remainder(*(x.to(codes.device) for x in stored))
         own[: form.start_bytes] = remainder.start
