@@ -44,17 +44,18 @@ architectures: $(VENV)/dev.installed
 
 # The GPU backend without a GPU. By default int16 is left out: auto runs its kernels on wide heads.
 GPU_PROOF_ARGS ?= -k 'not int16'
-OLDEST_TRITON := $(VENV)/triton-3.6
+# Those that the supported versions of torch ship with, beside the newest, which is installed.
+TRITONS := $(addprefix $(VENV)/triton-,3.6 3.7 3.8)
 INTERPRET = OMP_NUM_THREADS=1 TRITON_INTERPRET=1 ATTN8_TEST_TRITON=cpu $(BIN)/pytest -q -n auto
-COMPILE = $(BIN)/pytest -q -n auto -m compiles tests/backends/test_triton_compiles.py
-gpu-proof: $(VENV)/dev.installed $(OLDEST_TRITON)
+COMPILE = $(BIN)/pytest -q -n auto -m compiles tests/backends
+gpu-proof: $(VENV)/dev.installed $(TRITONS)
 	$(INTERPRET) tests/gpu tests/conformance $(GPU_PROOF_ARGS)
 	$(COMPILE)
-	PYTHONPATH=$(OLDEST_TRITON) $(INTERPRET) tests/gpu/test_kernels.py
-	PYTHONPATH=$(OLDEST_TRITON) $(COMPILE)
+	PYTHONPATH=$(abspath $(firstword $(TRITONS))) $(INTERPRET) tests/gpu/test_kernels.py tests/gpu/test_converted.py
+	set -e; for each in $(abspath $(TRITONS)); do PYTHONPATH=$$each $(COMPILE) -k 'not trial_process or every_kind'; done
 
-$(OLDEST_TRITON): | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-deps --target $@ 'triton==3.6.*'
+$(VENV)/triton-%: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ 'triton==$*.*'
 
 # The kernels that this CPU cannot run. Needs cmake, g++-aarch64-linux-gnu, qemu-user and llvm-mca 19.
 # For Windows it needs cmake, clang, g++-mingw-w64-x86-64-posix and wine.

@@ -1,4 +1,4 @@
-"""The two kinds of block in FLUX.1, in plain PyTorch, so that timing them needs no download."""
+"""The blocks of FLUX.1, in plain PyTorch, so that timing a step needs no download."""
 
 import torch
 from torch import Tensor, nn
@@ -77,16 +77,23 @@ class SingleBlock(nn.Module):
         )
 
 
-class Pair(nn.Module):
-    def __init__(self, width: int) -> None:
+class Step(nn.Module):
+    """The blocks of a kind share their weights, which are still too many for a GPU's cache."""
+
+    def __init__(self, width: int, doubles: int, singles: int) -> None:
         super().__init__()
+        self.counts = doubles, singles
         self.double_block, self.single_block = DoubleBlock(width), SingleBlock(width)
 
     def forward(
         self, text: Tensor, image: Tensor, time: Tensor, cos: Tensor, sin: Tensor
     ) -> Tensor:
-        joined = self.double_block([text, image], time, (cos, sin))
-        return self.single_block(joined, time, (cos, sin))
+        for _ in range(self.counts[0]):
+            joined = self.double_block([text, image], time, (cos, sin))
+            text, image = joined.split([text.shape[1], image.shape[1]], 1)
+        for _ in range(self.counts[1]):
+            joined = self.single_block(joined, time, (cos, sin))
+        return joined
 
 
 def build(device: torch.device, is_tiny: bool = False) -> tuple[nn.Module, tuple[Tensor, ...]]:
@@ -95,4 +102,5 @@ def build(device: torch.device, is_tiny: bool = False) -> tuple[nn.Module, tuple
     with device:
         tokens = [torch.randn(1, count, width).bfloat16() for count in (text, image, 1)]
         angles = 6 * torch.rand(text + image, 1, HEAD_SIZE // 2).repeat_interleave(2, -1)
-        return Pair(width).bfloat16().eval(), (*tokens, angles.cos(), angles.sin())
+        model = Step(width, *(1, 1) if is_tiny else (19, 38))
+        return model.bfloat16().eval(), (*tokens, angles.cos(), angles.sin())

@@ -115,6 +115,8 @@ def quick_interpreter():
         if TRITON_DEVICE == "cpu":
             stack.enter_context(import_module("quick_interpreter").quickened())
             stack.enter_context(import_module("gluon_model").installed())
+        elif TRITON_DEVICE:  # A test expects the kernel, and not torch's while that is on trial.
+            import_module("attn8.backends.triton.launcher").tries_in_this_process = True
         yield
 
 

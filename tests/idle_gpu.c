@@ -1,7 +1,11 @@
 // The calls of CUDA's driver whose answers Triton reads. Each returns zero for success.
 
+#include <stdlib.h>
+#include <unistd.h>
+
 long launches;
 int shared_bytes;
+enum { kNone, kCrash, kHang } fault;  // Of each launch.
 
 enum { kMostThreadsOfFunction = 0, kMostSharedBytesOfDevice = 97 };
 
@@ -30,6 +34,8 @@ int cuPointerGetAttribute(void** on_device, int question, void* on_host) {
 }
 
 int cuLaunchKernelEx(void) {
+  if (fault == kCrash) abort();
+  while (fault == kHang) pause();
   ++launches;
   return 0;
 }

@@ -50,6 +50,27 @@ class Instruction(NamedTuple):
     address: int
     name: str
     operands: str
+    is_conditional: bool
+
+    @property
+    def registers(self):
+        """The first register of each operand, or None."""
+        found = (re.match(r"R(\d+)", x.strip()) for x in self.operands.split(","))
+        return [x and int(x[1]) for x in found]
+
+    @property
+    def written(self):
+        first, *rest = self.registers
+        if first is None and self.name.startswith(("SHFL", "LOP3", "ATOM")):  # After a predicate.
+            first = rest[0]
+        if first is None:
+            return set()
+        count = 2 if re.search(r"\.(64|WIDE)|^CS2R$", self.name) else 1
+        if shape := re.search(r"GMMA\.64x(\d+)", self.name):
+            count = int(shape[1]) // 2
+        elif self.name.startswith("LDSM") and self.name[-2:] in (".2", ".4"):
+            count = int(self.name[-1])
+        return set(range(first, first + (4 if ".128" in self.name else count)))
 
 
 class Kernel:
@@ -94,9 +115,13 @@ class Kernel:
 
     @functools.cached_property
     def instructions(self):
-        line = r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?([\w.]+)(.*?);"
+        line = r"/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([\w.]+)(.*?);"
         found = re.findall(line, self._dump("-sass"))
-        return [Instruction(int(at, 16), name, rest) for at, name, rest in found if name != "NOP"]
+        return [
+            Instruction(int(at, 16), name, rest, bool(when))
+            for at, when, name, rest in found
+            if name != "NOP"
+        ]
 
     @functools.cached_property
     def inner_loops(self):
@@ -117,6 +142,36 @@ class Kernel:
             s for s in spans if not any(s != t and s[0] <= t[0] <= t[1] <= s[1] for t in spans)
         ]
         return [[x for x in self.instructions if a <= x.address <= b] for a, b in sorted(spans)]
+
+    def writes_to_operands_in_flight(self):
+        """Hopper reads a product's left operand from its four registers until it is waited for.
+
+        Each path is followed from each such product. A group of products ends at `gsb0`, and a
+        wait says how many groups may stay in flight.
+        """
+        code, faults = self.instructions, set()
+        after = lambda address: next(i for i, x in enumerate(code) if x.address >= address)  # noqa: E731
+        for start, product in enumerate(code):
+            if "GMMA" not in product.name or (left := product.registers[1]) is None:
+                continue
+            seen, paths = set(), [(start + 1, int("gsb0" in product.operands))]
+            while paths:
+                if (place := paths.pop()) in seen:
+                    continue
+                seen.add(place)
+                (index, groups), x = place, code[place[0]]
+                numbers = [int(y, 16) for y in re.findall(r"0x\w+", x.operands)]
+                if x.name.startswith("WARPGROUP.DEPBAR") and groups > numbers[-1]:
+                    continue
+                if x.written & set(range(left, left + 4)):
+                    faults.add((product, x))
+                groups = min(8, groups + ("GMMA" in x.name and "gsb0" in x.operands))
+                if x.name.startswith("BRA"):
+                    paths.append((after(numbers[-1]), groups))
+                is_last = x.name.startswith(("BRA", "EXIT")) and "," not in x.operands
+                if x.is_conditional or not is_last:
+                    paths.append((index + 1, groups))
+        return sorted(faults)
 
     @property
     def serialises_products(self):

@@ -12,6 +12,7 @@ from attn8.backends.triton import flash_backend, verdict
 from attn8.backends.triton.tiles import CHIPS, Target
 from attn8.dispatch import decide
 from attn8.spec.describe import describe
+from attn8.spec.weight_format import Form
 from oracle import attention64, head_error, inputs
 
 pytestmark = pytest.mark.compiles
@@ -20,6 +21,8 @@ idle_gpu = pytest.importorskip("idle_gpu")
 compiled = pytest.importorskip("attn8.backends.triton.compiled")
 flash_launch = pytest.importorskip("attn8.backends.triton.flash_launch")
 linear = pytest.importorskip("attn8.backends.triton.linear")
+converted = pytest.importorskip("attn8.backends.triton.converted")
+trial_process = pytest.importorskip("attn8.backends.triton.trial_process")
 trials = pytest.importorskip("attn8.backends.triton.trials")
 pages = pytest.importorskip("attn8.backends.triton.pages")
 
@@ -118,6 +121,24 @@ def test_hoppers_lean_loops_spill_nothing_and_other_spills_do_not_grow(mask):
     assert lean.spilled_bytes <= 160  # Addresses, saved once for each slot of queries.
 
 
+@pytest.mark.parametrize("precision", ["auto", "fp8"])
+@pytest.mark.parametrize("width", [64, 128])
+def test_no_register_is_reused_while_an_asynchronous_product_reads_it(precision, width):
+    problem = problem_with(width, precision=precision)
+    for target in (Target("sm_90"), Target("sm_90", has_gluon=False)):
+        for kernel in targets.compile_for(problem, target, "attend"):
+            assert kernel.writes_to_operands_in_flight() == [], kernel.name
+
+
+def test_a_planted_reuse_of_such_a_register_is_found():
+    kernel = targets.compile_for(problem_with(), Target("sm_90"), "attend_on")[0]
+    code = kernel.instructions
+    at = max(i for i, x in enumerate(code) if "GMMA" in x.name and x.registers[1] is not None)
+    write = code[at]._replace(name="MOV", operands=f"R{code[at].registers[1] + 3}, RZ")
+    code.insert(at + 1, write)
+    assert kernel.writes_to_operands_in_flight() == [(code[at], write)]
+
+
 @pytest.mark.parametrize("architecture", ["sm_89", "sm_120"])
 def test_the_portable_lean_loop_spills_nothing(architecture):
     assert targets.spills_in_lean_loops(problem_with(is_causal=True), Target(architecture)) == 0
@@ -141,6 +162,30 @@ def test_wide_and_odd_linear_layers_fit(architecture, inputs, dtype):
     product = linear.Product(x, weight, None, dtype, 0.04)
     for launch in linear.LinearPlan(product, Target(architecture)).launches(product)[2]:
         assert targets.Kernel(launch, architecture).shared_bytes <= CHIPS[architecture].shared_bytes
+
+
+def converted_kernels(architecture, inputs, outputs=1024, dtype=torch.bfloat16):
+    x, form = torch.empty(512, inputs, dtype=dtype), Form(outputs, inputs)
+    codes = torch.empty(form.nbytes, dtype=torch.uint8)
+    product = linear.Product(x, codes, x.new_empty(outputs), dtype, 0.04, form)
+    launches = converted.ConvertedPlan(product, Target(architecture)).launches(product)[2]
+    kernels = [targets.Kernel(launch, architecture) for launch in launches]
+    assert max(kernel.shared_bytes for kernel in kernels) <= CHIPS[architecture].shared_bytes
+    return kernels
+
+
+@pytest.mark.parametrize("architecture", CHIPS)
+def test_converted_layers_multiply_integers_and_spill_nothing(architecture):
+    coding, product, *_ = converted_kernels(architecture, 3072)
+    assert re.search(INSTRUCTIONS[architecture][0], product.assembly)
+    assert (coding.spilled_bytes, product.spilled_bytes) == (0, 0)
+    assert architecture != "sm_90" or product.writes_to_operands_in_flight() == []
+
+
+@pytest.mark.parametrize("architecture", ["sm_89", "sm_90", "gfx942"])
+@pytest.mark.parametrize(("inputs", "dtype"), [(15360, torch.bfloat16), (130, torch.float32)])
+def test_wide_and_odd_converted_layers_fit(architecture, inputs, dtype):
+    converted_kernels(architecture, inputs, 70, dtype)
 
 
 @pytest.mark.parametrize("architecture", flash_backend.PACKAGES)
@@ -197,8 +242,8 @@ def test_each_binary_is_checked_once_and_lack_of_memory_is_no_verdict(monkeypatc
     with idle_gpu.hopper(proven=proven):
         with pytest.raises(ValueError, match="no memory"):
             attn8.attention(*inputs(), softcap=9.0, backend="triton")
-        assert not compiled._failures
-    assert [attend(256), attend(512, 3.0), attend(256, return_lse=True)] == [(1, 1), (1, 1), (2, 2)]
+        assert not verdict.load(None).failed
+    assert [attend(256), attend(512, 3.0), attend(256, return_lse=True)] == [(2, 1), (2, 1), (4, 2)]
 
 
 def test_a_call_makes_four_launches():

@@ -105,7 +105,7 @@ def test_the_trial_of_a_decoding_step():
     cache.append(k, v)
     contents, mask = cache._store.contents, torch.ones(100, device=DEVICE) > 0
     problem = describe(q, k, v, attn_mask=mask, enable_gqa=True)[0]
-    trial = on_gpu.trial(problem, contents)
+    trial = on_gpu.trial(problem, contents[2:4])
     assert compiled.can_stand_in(
         trial.launches, pages.launches(problem, *on_gpu._places(contents))[2]
     )

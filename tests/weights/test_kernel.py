@@ -12,10 +12,10 @@ import foreign
 from attn8.backends.cpu import _native, machine
 from attn8.calibration.rounding import rounded
 from attn8.numerics.metrics import relative_error
+from attn8.numerics.rotation import rotated
 from attn8.spec.weight_format import Form
 from attn8.weights import coding
 from attn8.weights.coded import CodedWeight
-from attn8.weights.rotation import rotated
 
 # Each factor of the rotation, and counts that it mixes only in part.
 SLICE_COUNTS = (5, 6, 9, 20, 40, 48, 77, 128, 262, 1029)

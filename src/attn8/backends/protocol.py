@@ -4,16 +4,19 @@ import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 
 from attn8.spec.problem import Problem
 
 Tensors = tuple[torch.Tensor, torch.Tensor]
+Result = TypeVar("Result")
 
 TOO_SMALL = "too small to repay quantizing"
 LOST_THE_RACE = "SDPA was as fast on this GPU"
+ON_TRIAL = "its GPU kernels are still being tried in another process"
+SWITCHED_OFF = "ATTN8_GPU_OFF has turned this kernel off"
 
 
 class KernelError(RuntimeError):
@@ -22,6 +25,25 @@ class KernelError(RuntimeError):
     def __init__(self, reason: str, is_lasting: bool = True) -> None:
         super().__init__(reason)
         self.is_lasting = is_lasting  # Whether every call of that kind would meet it.
+
+
+class OnTrialError(KernelError):
+    """It is not yet known whether a kernel is usable."""
+
+    def __init__(self, wait: Callable[[], None]) -> None:
+        super().__init__(ON_TRIAL, is_lasting=False)
+        self.wait = wait
+
+
+def after_trials(run: Callable[[], Result], waits: bool = True) -> Result:
+    """For a caller who has asked for the kernel, and so cannot take torch's meanwhile."""
+    while True:
+        try:
+            return run()
+        except OnTrialError as trial:
+            if not waits:
+                raise
+            trial.wait()
 
 
 @functools.cache

@@ -21,7 +21,7 @@ _FORMAT, _VERSION = "attn8-tuning", VERSIONS["tuning"]
 # Raise it when a change to a kernel outdates measurements of its schedules.
 KERNEL_VERSION = 1
 
-MEASURED_SLOWER = "attn8 tune measured exact attention as faster"
+MEASURED_SLOWER = "attn8 tune measured torch as faster"
 
 Schedule = tuple[int, int, int]
 # For a class of shapes: "schedule", and "faster": "exact" or "kernel". Either may be absent.
@@ -66,8 +66,16 @@ def schedule(problem: Problem, kernel: str, known: Sequence[Schedule]) -> Schedu
 
 def overrule(problem: Problem, kernel: str, estimated: str | None) -> str | None:
     """Why the kernel would not pay: by measurement where there is one, or else as estimated."""
-    faster = _entry(problem, kernel).get("faster")
-    if faster == "exact":
+    return _overruled(_entry(problem, kernel), estimated)
+
+
+def overrule_class(name: str, device: torch.device, kernel: str, estimated: str) -> str | None:
+    """The same, for a linear layer."""
+    return _overruled(load(device, kernel).get(name, {}), estimated)
+
+
+def _overruled(entry: Entry, estimated: str | None) -> str | None:
+    if (faster := entry.get("faster")) == "exact":
         return MEASURED_SLOWER
     return None if faster == "kernel" else estimated
 

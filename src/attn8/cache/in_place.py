@@ -1,6 +1,9 @@
 """Which calls read a cache's pages where they lie, and with which backend."""
 
+from functools import partial
+
 from attn8.backends.candidates import CANDIDATES, load_backend
+from attn8.backends.triton.backend import why_unavailable
 from attn8.cache.store import Contents
 from attn8.spec.options import why_not_honoured
 from attn8.spec.problem import Problem
@@ -28,6 +31,7 @@ def reader_for(problem: Problem, contents: Contents, requested: str | None) -> s
     ):
         return None
     backend = load_backend(name)
-    if backend.unavailable(problem.device) or backend.unsupported(problem):
+    unavailable = backend.unavailable if name == "cpu" else partial(why_unavailable, "cache")
+    if unavailable(problem.device) or backend.unsupported(problem):
         return None
     return name if name == "cpu" or contents.keys.count > 0 else None

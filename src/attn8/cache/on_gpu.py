@@ -1,5 +1,6 @@
 """Reads a cache's pages in place on a GPU."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -26,7 +27,9 @@ def read(problem: Problem, contents: Contents) -> tuple[Tensors, Callable[[], fl
     from attn8.backends.triton import pages
 
     with running_on(problem.device):
-        result, noises = pages.attend(problem, *_places(contents), lambda: trial(problem, contents))
+        tables, opened = _places(contents)
+        own_trial = functools.partial(trial, problem, opened)
+        result, noises = pages.attend(problem, tables, opened, own_trial)
         copy, arrived = noises.to("cpu", non_blocking=True), None
         if noises.is_cuda:
             arrived = torch.cuda.current_stream().record_event()
@@ -44,7 +47,7 @@ def _places(contents: Contents) -> tuple[Tensors, Tensors]:
     return (keys.addresses, values.addresses), (open_keys, open_values)
 
 
-def trial(problem: Problem, contents: Contents) -> "Trial":
+def trial(problem: Problem, like: Tensors) -> "Trial":
     """A page of each width and some open tokens, in two splits."""
     from attn8.backends.triton import pages
     from attn8.backends.triton.compiled import Trial
@@ -59,7 +62,7 @@ def trial(problem: Problem, contents: Contents) -> "Trial":
         )
         for width, is_key in zip(problem.head_sizes, (True, False), strict=True)
     )
-    opened = (noise.like(x, (batch, heads, _OPEN_TOKENS, x.shape[3])) for x in contents[2:4])
+    opened = (noise.like(x, (batch, heads, _OPEN_TOKENS, x.shape[3])) for x in like)
     own = Contents(keys, values, next(opened), next(opened), small.keys)
     result, _, launches = pages.launches(small, *_places(own))
 
@@ -67,7 +70,7 @@ def trial(problem: Problem, contents: Contents) -> "Trial":
         key, value = (Operand(own.floats(is_key, torch.float32)) for is_key in (True, False))
         return trials.fault_in(replace(small, key=key, value=value), result, _MOST_ERROR)
 
-    return Trial(launches, fault)
+    return Trial(launches, fault, result[0])
 
 
 def warn_of_float_copies(reason: str) -> None:

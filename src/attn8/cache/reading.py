@@ -10,7 +10,7 @@ import torch
 
 from attn8.backends.candidates import load_backend
 from attn8.backends.cpu import NO_KERNELS
-from attn8.backends.protocol import KernelError, Tensors
+from attn8.backends.protocol import KernelError, OnTrialError, Tensors, after_trials
 from attn8.cache import on_gpu
 from attn8.cache.in_place import are_few, reader_for
 from attn8.cache.store import Contents, Store, Unheard
@@ -190,7 +190,9 @@ class Reading:
                 read = functools.partial(_read_on_cpu, problem)
                 result = self._read_in_place(read, query, problem.scale)
             else:
-                result = self._read_on_gpu(problem)
+                result = after_trials(lambda: self._read_on_gpu(problem), backend is not None)
+        except OnTrialError:
+            return None
         except KernelError as failure:
             on_gpu.warn_of_float_copies(str(failure))
             return None

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attn8.numerics.rotation import rotated
 from attn8.spec.weight_format import BAND, SLICE, Form
 from attn8.weights import trellis
 from attn8.weights.gains import signs
-from attn8.weights.rotation import rotated
 
 _LEVELS_PER_DEVIATION = 18
 _QUIETEST_INPUT, _QUIETEST_COLUMN = 1 / 32, 1 / 16  # Of the usual one.

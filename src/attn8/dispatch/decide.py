@@ -1,8 +1,9 @@
 """The one decision: where a call runs, and in which precision.
 
-It depends on the call, the options and the machine. Earlier calls and record() play no part.
+It depends on the call, the options and what is known of the machine. record() plays no part.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,11 +16,14 @@ from attn8.backends.candidates import CANDIDATES, FP8_CANDIDATES, load_backend
 from attn8.backends.cpu import NO_KERNELS
 from attn8.backends.protocol import (
     LOST_THE_RACE,
+    ON_TRIAL,
+    SWITCHED_OFF,
     TOO_SMALL,
     Backend,
     KernelError,
     Packed,
     Tensors,
+    after_trials,
     warn_once,
 )
 from attn8.backends.tuning import MEASURED_SLOWER
@@ -42,7 +46,16 @@ DROPOUT = "dropout is on (use model.eval() for inference)"
 TOO_TIGHT = "no low precision meets the tolerance"
 _EMPTY = "the tensors are empty"
 # The reasons that nobody needs to be warned of. None stands for exact attention by choice.
-UNREMARKABLE = (None, TOO_FEW_QUERIES, TOO_SMALL, MEASURED_SLOWER, LOST_THE_RACE, _EMPTY)
+UNREMARKABLE = (
+    None,
+    TOO_FEW_QUERIES,
+    TOO_SMALL,
+    MEASURED_SLOWER,
+    LOST_THE_RACE,
+    ON_TRIAL,
+    SWITCHED_OFF,
+    _EMPTY,
+)
 
 Warn = Callable[[str], None]
 
@@ -67,10 +80,13 @@ class Decision:
     def run(self, problem: Problem, warn: Warn | None = None) -> Tensors:
         """`warn` hears a reason for exact attention that only running shows."""
         if self.backend is not None and not problem.empty:
+            backend, settled, most = self.backend, self.settled(problem), problem.tolerance
             try:
-                if problem.tolerance is None:
-                    return self.backend.run(self.settled(problem))
-                if measured := run_within(self.backend, self.settled(problem), problem.tolerance):
+                if most is None:
+                    return after_trials(lambda: backend.run(settled), self.is_forced)
+                if measured := after_trials(
+                    lambda: run_within(backend, settled, most), self.is_forced
+                ):
                     result, self.precision, self.density, self.estimated_error = measured
                     return result
                 self._give_way(TOO_TIGHT, warn)
@@ -98,7 +114,8 @@ class Decision:
         """None if the backend gives way."""
         assert self.backend is not None
         try:
-            return self.backend.pack(self.settled(problem))
+            pack = functools.partial(self.backend.pack, self.settled(problem))
+            return after_trials(pack, self.is_forced)
         except KernelError as failure:
             self._give_way(str(failure), None, has_failed=True)
             return None
@@ -107,8 +124,8 @@ class Decision:
         if self.is_forced and self.backend is not None:
             raise refusal(self.backend.name, reason)
         self.backend, self.precision, self.reason = None, "exact", reason
-        self.has_failed = has_failed
-        if warn is not None:
+        self.has_failed = has_failed and reason != ON_TRIAL
+        if warn is not None and reason != ON_TRIAL:
             warn(reason)
 
 
@@ -164,7 +181,7 @@ def _first_candidate(problem: Problem, requested: str | None) -> Decision:
                 settled = decision.settled(problem)
                 reason = _EMPTY if problem.empty else backend.unprofitable(settled)
             except KernelError as failure:
-                return Decision(reason=str(failure), has_failed=True)
+                return Decision(reason=str(failure), has_failed=str(failure) != ON_TRIAL)
         if not reason:
             return decision
     return Decision(reason=reason or f"no kernel runs on {device.type}")

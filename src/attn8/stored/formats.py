@@ -19,7 +19,7 @@ VERSIONS = {
     "state hook": 1,
     "result": 1,
     "tuning": 1,
-    "gpu-verdict": 2,  # The first has only the speed-ups.
+    "gpu-verdict": 3,  # The first has only the speed-ups, and the second no failures.
     # The parts of a pickled model and estimator. `old_pickles` reads their earlier versions.
     **dict.fromkeys(["policy", "installation", "patch", "old patch", "forward", "target"], 4),
     "estimator": 2,

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from attn8.backends.cpu import NO_KERNELS, _native, machine
 from attn8.backends.cpu.backend import capsule
+from attn8.numerics.rotation import rotated
 from attn8.spec.weight_format import (
     BAND,
     DTYPES,
@@ -21,7 +22,6 @@ from attn8.spec.weight_format import (
 )
 from attn8.weights import trellis
 from attn8.weights.gains import NUMBERS_AT_ONCE, chunks, condition
-from attn8.weights.rotation import rotated
 
 _MOST_DRIFT = 0.5  # Of gains that stay, in their logarithm; of a centre, in the size of a row.
 _SMALLEST_SIZE = 1e-15  # The squares of a smaller row are no longer exact.

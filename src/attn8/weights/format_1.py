@@ -10,9 +10,9 @@ import weakref
 import torch
 from torch import Tensor, UntypedStorage
 
+from attn8.numerics.rotation import mixing
 from attn8.spec.weight_format import Form
 from attn8.weights import coding
-from attn8.weights.rotation import mixing
 from attn8.weights.validate import require_length
 
 _SLICE, _BAND, _OFFSET, _HEADER_WORDS = 64, 16, 90, 16

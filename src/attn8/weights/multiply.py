@@ -159,6 +159,8 @@ def _run(call: _Checked, method: Method, caller: Caller) -> Tensor | None:
         outcome = Outcome()
     elif is_on_cpu:
         outcome = _run_on_cpu(call, tokens, method)
+    elif is_coded and on_gpu.takes_codes(weight, form):
+        outcome = on_gpu.run(x, weight, bias, dtype, *method[:2], form)
     else:
         rows = (
             coding.decode(weight, form, dtype)

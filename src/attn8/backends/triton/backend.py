@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 from contextlib import AbstractContextManager
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from attn8.backends import tuning
 from attn8.backends.protocol import (
     LOST_THE_RACE,
+    SWITCHED_OFF,
     TOO_SMALL,
     KernelError,
     Packed,
@@ -30,6 +32,7 @@ from attn8.spec.problem import Problem
 # Queries in a tile, warps and pipeline stages, for attn8 tune to try.
 SCHEDULES = ((64, 4, 2), (64, 4, 3), (128, 4, 2), (128, 8, 2), (128, 8, 3))
 
+_KERNELS = ("attention", "hopper", "flash", "linear", "cache")
 _LARGEST_HEAD = 256
 _LONGEST = 2**28
 # Estimates, not measurements: below these, three launches and a pass over the inputs cannot pay.
@@ -40,6 +43,15 @@ _FEWEST_PRODUCTS = 2**35
 @functools.cache
 def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def is_off(kernel: str) -> bool:
+    setting = os.environ.get("ATTN8_GPU_OFF", "")
+    names = set(setting.lower().replace(",", " ").split())
+    if not names <= {"all", *_KERNELS}:
+        raise ValueError(f"ATTN8_GPU_OFF={setting!r}; use all, or some of {', '.join(_KERNELS)}")
+    return not names.isdisjoint((kernel, "all"))
 
 
 class TritonBackend:
@@ -59,13 +71,7 @@ class TritonBackend:
         return kernel_name(device)
 
     def unavailable(self, device: torch.device) -> str | None:
-        if device.type != "cuda" and not (device.type == "cpu" and is_interpreted()):
-            return f"the tensors are on {device}, not on a GPU"
-        if not _has_triton():
-            return "Triton is not installed; it comes with attn8's gpu extra"
-        if not is_interpreted() and architecture_of(device) not in CHIPS:
-            return f"there is no kernel for {architecture_of(device)}"
-        return None
+        return why_unavailable("attention", device)
 
     def unsupported(self, problem: Problem) -> str | None:
         if max(problem.queries, problem.keys) > _LONGEST:
@@ -97,6 +103,7 @@ class TritonBackend:
 
     def target(self, problem: Problem) -> Target:
         usual = target_of(problem.device)
+        usual = usual._replace(has_gluon=False) if is_off("hopper") else usual
         tuned = tuning.schedule(problem, self.kernel(problem.device), SCHEDULES)
         return usual._replace(tile=Tile(*tuned)) if tuned else usual
 
@@ -118,6 +125,20 @@ class TritonBackend:
                 return packed.run()
 
         return Packed(run, packed.nbytes)
+
+
+def why_unavailable(kernel: str, device: torch.device) -> str | None:
+    return SWITCHED_OFF if is_off(kernel) else _why_no_triton(device)
+
+
+def _why_no_triton(device: torch.device) -> str | None:
+    if device.type != "cuda" and not (device.type == "cpu" and is_interpreted()):
+        return f"the tensors are on {device}, not on a GPU"
+    if not _has_triton():
+        return "Triton is not installed; it comes with attn8's gpu extra"
+    if not is_interpreted() and architecture_of(device) not in CHIPS:
+        return f"there is no kernel for {architecture_of(device)}"
+    return None
 
 
 def _why_hopeless(problem: Problem) -> str | None:

@@ -1,18 +1,14 @@
-"""Compiles kernels once, proves the binaries right, and launches them with little overhead."""
+"""Describes launches, compiles their kernels, and says what a binary is specialised on."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import triton.language as tl
+from triton import knobs
 from triton.runtime import driver
 
 from attn8.backends.protocol import KernelError
-from attn8.backends.triton import verdict
-
-# By the launches' signature. Triton would try to compile a failure again at every call.
-_failures: dict[tuple[Any, ...], str] = {}
 
 _MOST_PLANS = 512
 
@@ -51,6 +47,7 @@ class Trial(NamedTuple):
 
     launches: Sequence[Launch]
     fault: Callable[[], str | None]
+    out: torch.Tensor  # What they write last.
 
 
 _ONE, _ALIGNED, _UNALIGNED = "1", "multiple of 16", "any"
@@ -90,84 +87,36 @@ def can_stand_in(trial: Sequence[Launch], launches: Sequence[Launch]) -> bool:
     )
 
 
-class Launcher:
-    """For launches of one signature. Nothing runs before `load` has succeeded."""
-
-    def __init__(self, device: torch.device, interpreted: bool) -> None:
-        self._device, self._interpreted = device, interpreted
-        self._binaries: dict[str, Any] = {}
-
-    @property
-    def is_loaded(self) -> bool:
-        return bool(self._binaries)
-
-    def __call__(self, *launches: Launch) -> None:
-        self._run(self._binaries, launches)
-
-    def load(
-        self, launches: Sequence[Launch], trial: Callable[[], Trial], partner: str = ""
-    ) -> None:
-        """Unless they have been proven on this model of GPU, the binaries run the trial.
-
-        `partner` names another library's kernel that the trial runs too.
-        """
-        if self._interpreted:
-            self._binaries = {launch.kernel.__name__: launch.kernel for launch in launches}
-            return
-        key = self._device, partner, signature(launches)
-        if key in _failures:
-            raise KernelError(_failures[key])
-        binaries = {launch.kernel.__name__: _compiled(launch, key) for launch in launches}
-        digest = hashlib.sha256(
-            " ".join([partner, *(x.hash for x in binaries.values())]).encode()
-        ).hexdigest()
-        proven = verdict.load(self._device).proven
-        if digest[:32] not in proven:
-            if fault := self._fault_in(binaries, launches, trial):
-                _failures[key] = f"the GPU kernels failed their self-check ({fault})"
-                raise KernelError(_failures[key])
-            proven.add(digest[:32])
-            verdict.save(self._device)
-        self._binaries = binaries
-
-    def _fault_in(
-        self, binaries: dict[str, Any], launches: Sequence[Launch], make: Callable[[], Trial]
-    ) -> str | None:
-        """Raises for an obstacle that a later call may not meet."""
-        if verdict.is_capturing(self._device):
-            raise KernelError(verdict.BEFORE_CAPTURE, is_lasting=False)
+def binaries_of(launches: Sequence[Launch]) -> dict[str, Any]:
+    """By the kernels' names. They are loaded, which shows whether they fit, but do not run."""
+    binaries = {}
+    for launch in launches:
         try:
-            with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-                trial = make()
-                if not can_stand_in(trial.launches, launches):
-                    return "no small input has this layout"
-                self._run(binaries, trial.launches)
-                return trial.fault()
-        except torch.OutOfMemoryError as error:
-            reason = "there was no memory for the GPU kernels' self-check"
-            raise KernelError(reason, is_lasting=False) from error
-
-    def _run(self, binaries: dict[str, Any], launches: Sequence[Launch]) -> None:
-        options = {}
-        if not self._interpreted:
-            active = driver.active
-            options["stream"] = active.get_current_stream(active.get_current_device())
-        for launch in launches:
-            binaries[launch.kernel.__name__][launch.programs, 1, 1](*launch.arguments, **options)
+            binaries[launch.kernel.__name__] = binary = launch.compile()
+            binary[1, 1, 1]
+        except Exception as error:  # Whatever the compiler or the driver raised is the finding.
+            raise KernelError(
+                f"the GPU kernel {launch.kernel.__name__} does not compile or fit ({told(error)})"
+            ) from error
+    return binaries
 
 
-def _compiled(launch: Launch, key: tuple[Any, ...]) -> Any:
-    try:
-        binary = launch.compile()
-        binary[1, 1, 1]  # Loads it, which shows whether it fits.
-    except Exception as error:  # Whatever the compiler or the driver raised is the finding.
-        cause = error
-        while isinstance(cause.__cause__, Exception):
-            cause = cause.__cause__
-        detail = (str(cause).strip().splitlines() or [""])[-1][:300]
-        _failures[key] = (
-            f"the GPU kernel {launch.kernel.__name__} does not compile or fit "
-            f"({type(cause).__name__}: {detail})"
-        )
-        raise KernelError(_failures[key]) from error
-    return binary
+def told(error: BaseException) -> str:
+    """Its first cause, in one line."""
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0 if isinstance(error, RuntimeError) else -1][:300]}"
+
+
+def run(binaries: dict[str, Any], launches: Sequence[Launch]) -> None:
+    active = driver.active
+    stream = active.get_current_stream(active.get_current_device())
+    is_watched = knobs.runtime.launch_enter_hook.calls or knobs.runtime.launch_exit_hook.calls
+    for kernel, programs, arguments, _ in launches:
+        binary = binaries[kernel.__name__]
+        if is_watched:  # By a profiler.
+            binary[programs, 1, 1](*arguments, stream=stream)
+        else:  # As Inductor launches, in half the time.
+            about = binary.function, binary.packed_metadata, None, None, None
+            binary.run(programs, 1, 1, stream, *about, *arguments)

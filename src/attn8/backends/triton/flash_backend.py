@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from attn8.backends.candidates import load_backend
-from attn8.backends.protocol import KernelError, Packed, Tensors, warn_once
+from attn8.backends.protocol import KernelError, OnTrialError, Packed, Tensors, warn_once
 from attn8.backends.triton import race
-from attn8.backends.triton.backend import running_on
+from attn8.backends.triton.backend import is_off, running_on, why_unavailable
 from attn8.backends.triton.tiles import target_of
 from attn8.spec.problem import Problem
 
@@ -58,7 +58,7 @@ class FlashBackend:
         return PACKAGES[target_of(device).architecture][0]
 
     def unavailable(self, device: torch.device) -> str | None:
-        if reason := load_backend("triton").unavailable(device):
+        if reason := why_unavailable("flash", device):
             return reason
         found = find(target_of(device).architecture)
         return found if isinstance(found, str) else None
@@ -81,8 +81,12 @@ class FlashBackend:
         try:
             with running_on(problem.device):
                 self._plan(problem).load(problem)
+            if is_off("attention"):
+                return None
             rival = self.kernel(problem.device), load_backend("triton").run
             return race.why_slower(problem, self.run, rival)
+        except OnTrialError as trial:
+            return str(trial)
         except KernelError as failure:
             warn_once(f"attn8 does not use {self.kernel(problem.device)}: {failure}")
             return str(failure)

@@ -1,17 +1,19 @@
 """The launches that feed FlashAttention's FP8 kernel, and the call of that kernel."""
 
+import functools
 from typing import NamedTuple
 
 import torch
 
 from attn8.backends.protocol import KernelError, Tensors
 from attn8.backends.triton import inputs, trials
-from attn8.backends.triton.compiled import Launch, Launcher, Plans, Trial, constants
+from attn8.backends.triton.compiled import Launch, Plans, Trial, constants
 from attn8.backends.triton.flash_backend import Kernel
 from attn8.backends.triton.kernels.arguments import TILE, count_of, disguised
 from attn8.backends.triton.kernels.head_scaled import ROWS, Coded, code_heads, guess_scales
 from attn8.backends.triton.kernels.rotation import BLOCK
 from attn8.backends.triton.launch import outline_of
+from attn8.backends.triton.launcher import Launcher
 from attn8.backends.triton.tiles import Target
 from attn8.backends.triton.workspace import recipe_for
 from attn8.spec.problem import Problem
@@ -73,12 +75,14 @@ class FlashPlan:
             except KernelError as failure:
                 return str(failure)
 
-        return Trial(launches, fault)
+        return Trial(launches, fault, held.codes[2].view(torch.uint8))
 
     def load(self, problem: Problem) -> None:
         if not self.launcher.is_loaded:
             partner = f"{self._kernel.name} {self._kernel.version} {self._options['causal']}"
-            self.launcher.load(self.coding(problem)[1], lambda: self.trial(problem), partner)
+            self.launcher.load(
+                self.coding(problem)[1], functools.partial(self.trial, problem), partner
+            )
 
     def pack(self, problem: Problem) -> Held:
         self.load(problem)

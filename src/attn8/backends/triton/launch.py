@@ -1,5 +1,6 @@
 """The launches of one call. What depends only on its outline is worked out once."""
 
+import functools
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 
 from attn8.backends.protocol import KernelError, Packed, Tensors, warn_once
 from attn8.backends.triton import inputs, tile_maps, trials
-from attn8.backends.triton.compiled import Launch, Launcher, Plans, Trial, constants
+from attn8.backends.triton.compiled import Launch, Plans, Trial, constants
 from attn8.backends.triton.kernels.arguments import (
     TILE,
     WORD,
@@ -22,6 +23,7 @@ from attn8.backends.triton.kernels.flash import attend
 from attn8.backends.triton.kernels.masks import survey_mask
 from attn8.backends.triton.kernels.pack import pack as pack_codes
 from attn8.backends.triton.kernels.statistics import take_statistics
+from attn8.backends.triton.launcher import Launcher
 from attn8.backends.triton.tiles import CHIPS, Target, schedule_for
 from attn8.backends.triton.workspace import lay_out, precision_for, recipe_for
 from attn8.spec.problem import OPTIONS, Problem, compact
@@ -124,12 +126,12 @@ class AttentionPlan:
         return bits or mask, survey, launch
 
     def attending(self, held: Held) -> tuple[Tensors, list[Launch]]:
-        out, lse = self.outputs.allocate()
+        (out, lse), is_launched = self.outputs.allocate(), self.launcher.has_binaries
         shared, to = (held.workspace, self.layout, held.extent), Source(out, *self._out)
         own_lse = lse if self.outputs.with_lse else None
         if self.loop.lists_lean_tiles and own_lse is None:
             own_lse = lse.new_empty(self.outputs.shape[:3])
-        maps = [x and x.of(held.workspace) for x in self._maps]
+        maps = [x and x.of(held.workspace, is_launched) for x in self._maps]
         options = held.mask, held.survey, self._softcap, held.sinks
         arguments = (*shared, *maps, *options, to, own_lse, *self._constants)
         parts = TILE.value // self.loop.rows * (self.recipe.value_width // self.loop.channels)
@@ -137,7 +139,7 @@ class AttentionPlan:
         if self.loop.lists_lean_tiles:
             from attn8.backends.triton.kernels.hopper import attend_on_hopper
 
-            maps = [x and x.of(held.workspace) for x in self._hopper_maps]
+            maps = [x and x.of(held.workspace, is_launched) for x in self._hopper_maps]
             arguments = (*shared, *maps, to, own_lse, self._constants[0])
             programs = min(self._slots, self._target.cores)
             launches.append(Launch(attend_on_hopper, programs, arguments, {"num_warps": 4}))
@@ -152,13 +154,12 @@ class AttentionPlan:
         """On few cores, so that each takes several turns."""
         is_one_number = problem.queries * problem.head_sizes[1] == 1  # Its strides are 1.
         queries = 1 if is_one_number else trials.QUERIES
-        small = trials.small_call(
-            problem, queries, trials.KEYS, precision_for(problem, self._target)
-        )
+        keys = trials.KEYS_ON_HOPPER if self.loop.lists_lean_tiles else trials.KEYS
+        small = trials.small_call(problem, queries, keys, precision_for(problem, self._target))
         result, launches = AttentionPlan(
             small, self._target._replace(cores=3), self.recipe
         ).launches(small)
-        return Trial(launches, lambda: trials.fault_in(small, result))
+        return Trial(launches, lambda: trials.fault_in(small, result), result[0])
 
     def pack(self, problem: Problem) -> Held:
         held, launches = self.packing(problem)
@@ -212,7 +213,7 @@ def plan_for(problem: Problem, target: Target) -> AttentionPlan:
 def _loaded_plan(problem: Problem, target: Target) -> AttentionPlan:
     try:
         plan = AttentionPlan(problem, target)
-        plan.launcher.load(plan.launches(problem)[1], lambda: plan.trial(problem))
+        plan.launcher.load(plan.launches(problem)[1], functools.partial(plan.trial, problem))
         return plan
     except (KernelError, ImportError, AttributeError) as failure:
         # Gluon is experimental, and changes from one Triton to the next.
@@ -226,7 +227,9 @@ def _loaded_plan(problem: Problem, target: Target) -> AttentionPlan:
 
 def run(problem: Problem, target: Target) -> Tensors:
     plan = plan_for(problem, target)
-    return plan.run(plan.pack(problem))
+    result, launches = plan.launches(problem)
+    plan.launcher(*launches)
+    return result
 
 
 def pack(problem: Problem, target: Target) -> Packed:

@@ -1,23 +1,29 @@
-"""The launches of one call of a linear layer."""
+"""The launches of one call of a linear layer, on float weights."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from attn8.backends.triton.compiled import Launch, Launcher, Plans, Trial, constants
+from attn8.backends.triton.compiled import Launch, Plans, Trial, constants
 from attn8.backends.triton.kernels import linear as kernels
 from attn8.backends.triton.kernels.arguments import disguised
 from attn8.backends.triton.kernels.linear import Coded, Layer, Matrix
 from attn8.backends.triton.kernels.rotation import BLOCK
+from attn8.backends.triton.launcher import Launcher
 from attn8.backends.triton.tile_maps import TileMap
 from attn8.backends.triton.tiles import CHIPS, Target, product_tile
 from attn8.backends.triton.trials import Noise
 from attn8.spec.recipe import LINEAR_NOISE_LIMITS
+from attn8.spec.weight_format import Form
 
+DEPTH = 128  # Channels that are multiplied at once.
 _FEWEST_QUANTIZED = 4096  # Numbers that a program holds at once.
-_TRIAL_TOKENS = 300
+TRIAL_TOKENS = 300
 _MOST_ERROR = 0.03  # Of any token in a trial.
 
 
@@ -30,19 +36,27 @@ class Product:
     bias: Tensor | None
     out_dtype: torch.dtype
     noise_limit: float
+    form: Form | None = None  # Of a converted weight, which is then its bytes.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The outputs and the inputs."""
+        return (self.form or self.weight.shape)[:2]  # type: ignore[return-value]
 
     def like(self, tokens: int) -> "Product":
-        """Random, with the same layout."""
-        noise, (outputs, inputs) = Noise(self.x.device), self.weight.shape
-        return replace(
-            self,
-            x=noise.like(self.x, (tokens, inputs)),
-            weight=noise.like(self.weight, (outputs, inputs), inputs**-0.5),
-            bias=None if self.bias is None else noise(outputs).to(self.bias.dtype),
-        )
+        """Random, with the same layout. Its weights are floats."""
+        noise, (outputs, inputs) = Noise(self.x.device), self.shape
+        weight = noise(outputs, inputs).mul_(inputs**-0.5)
+        if self.form is None:
+            weight = weight.new_empty_strided(
+                self.shape, self.weight.stride(), dtype=self.weight.dtype
+            ).copy_(weight)
+        bias = None if self.bias is None else noise(outputs).to(self.bias.dtype)
+        x = noise(tokens, inputs).to(self.x.dtype)
+        return replace(self, x=x, weight=weight, bias=bias, form=None)
 
 
-def _matrix(x: Tensor) -> Matrix:
+def matrix_of(x: Tensor) -> Matrix:
     return Matrix(x, disguised(len(x)), *x.stride())
 
 
@@ -50,10 +64,10 @@ class LinearPlan:
     def __init__(self, product: Product, target: Target) -> None:
         tokens, (outputs, inputs) = len(product.x), product.weight.shape
         tile, self._target = product_tile(target), target
-        padded = triton.cdiv(inputs, kernels.DEPTH.value) * kernels.DEPTH.value
+        padded = triton.cdiv(inputs, DEPTH) * DEPTH
         held = triton.next_power_of_2(padded)
         at_once = min(64, max(1, (2**16 if target.interpreted else _FEWEST_QUANTIZED) // held))
-        self._layer = constants(Layer(inputs, outputs, padded, held, at_once, *tile[:2]))
+        self._layer = constants(Layer(inputs, outputs, padded, DEPTH, held, at_once, *tile[:2]))
 
         down, across = triton.cdiv(tokens, tile.tokens), triton.cdiv(outputs, tile.outputs)
         self._first_weight = down * tile.tokens
@@ -64,7 +78,7 @@ class LinearPlan:
         )
         self._maps: list[TileMap | None] = [None, None]
         if CHIPS[target.architecture].copies_tiles:
-            tiles = ([count, kernels.DEPTH.value] for count in tile[:2])
+            tiles = ([count, DEPTH] for count in tile[:2])
             self._maps = [TileMap(torch.int8, [rows, padded], each) for each in tiles]
 
         warps = min(16, max(4, held // 1024))
@@ -88,7 +102,7 @@ class LinearPlan:
         steps, squares, gains, margins, hadamard = floats
         margins = margins.view(torch.int32)
         coded = Coded(codes, steps, squares, gains, margins, hadamard, self._first_weight)
-        tokens, weights, to = _matrix(x), _matrix(product.weight), _matrix(out)
+        tokens, weights, to = matrix_of(x), matrix_of(product.weight), matrix_of(out)
         maps = [each and each.of(codes) for each in self._maps]
         calls = (
             (kernels.balance, (weights, coded, layer)),
@@ -106,31 +120,34 @@ class LinearPlan:
 
     def trial(self, product: Product) -> Trial:
         """One token has two loud channels that cancel, so it must widen."""
-        small = replace(product.like(_TRIAL_TOKENS), noise_limit=LINEAR_NOISE_LIMITS["auto"])
+        small = replace(product.like(TRIAL_TOKENS), noise_limit=LINEAR_NOISE_LIMITS["auto"])
         small.weight[:, 1] = small.weight[:, 0]
         small.x[7, 0], small.x[7, 1] = 4096, -4096
         out, _, launches = LinearPlan(small, self._target._replace(cores=2)).launches(small)
 
-        def fault() -> str | None:
-            want = small.x.float() @ small.weight.float().T
-            want += 0 if small.bias is None else small.bias
-            error = float(((out - want).norm(dim=1) / want.norm(dim=1)).max())
-            return None if error <= _MOST_ERROR else f"off by {error:.1%}"
-
-        return Trial(launches, fault)
+        return Trial(launches, lambda: fault_in(out, small, small.weight), out)
 
 
-_plans = Plans[LinearPlan]()
+def fault_in(out: Tensor, product: Product, weight: Tensor) -> str | None:
+    want = product.x.double() @ weight.double().T
+    want += 0 if product.bias is None else product.bias
+    error = float(((out - want).norm(dim=1) / want.norm(dim=1)).max())
+    return None if error <= _MOST_ERROR else f"off by {error:.1%}"
 
 
-def run(product: Product, target: Target) -> tuple[Tensor, Tensor]:
-    key = target, product.out_dtype, *[
+_plans = Plans[Any]()
+
+
+def run(
+    product: Product, target: Target, make: Callable[[Product, Target], Any] = LinearPlan
+) -> tuple[Tensor, Tensor]:
+    key = target, product.out_dtype, product.form, *[
         None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16)
         for x in (product.x, product.weight, product.bias)
     ]  # fmt: skip
-    plan = _plans.get(key) or _plans.add(key, LinearPlan(product, target))
+    plan = _plans.get(key) or _plans.add(key, make(product, target))
     out, margins, launches = plan.launches(product)
     if not plan.launcher.is_loaded:
-        plan.launcher.load(launches, lambda: plan.trial(product))
+        plan.launcher.load(launches, functools.partial(plan.trial, product))
     plan.launcher(*launches)
     return out, margins

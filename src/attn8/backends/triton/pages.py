@@ -8,7 +8,7 @@ import triton
 
 from attn8.backends.protocol import Tensors
 from attn8.backends.triton import inputs
-from attn8.backends.triton.compiled import Launch, Launcher, Trial, constants, signature
+from attn8.backends.triton.compiled import Launch, Trial, constants, signature
 from attn8.backends.triton.kernels.arguments import Source, Strided, disguised
 from attn8.backends.triton.kernels.decode import (
     MOST_SPLITS,
@@ -19,6 +19,7 @@ from attn8.backends.triton.kernels.decode import (
     join_splits,
 )
 from attn8.backends.triton.kernels.pages import Channels
+from attn8.backends.triton.launcher import Launcher
 from attn8.backends.triton.tiles import is_interpreted
 from attn8.numerics.page_codes import PAGE, Layout
 from attn8.spec.problem import Problem

@@ -96,7 +96,7 @@ def _like(problem: Problem, tokens: int, heads: int) -> Problem:
 def race(problem: Problem, run: Run) -> float:
     """The speed-up over SDPA. Raises if the two disagree."""
     arms = functools.partial(exact, problem), functools.partial(run, problem)
-    want, got = (arm()[0] for arm in arms)
+    got, want = (arm()[0] for arm in arms[::-1])  # The first may still be on trial.
     if not (error := relative_error(got, want)) <= _MOST_ERROR:
         raise KernelError(f"the GPU kernel was off by {error:.1%} on a test of this kind of call")
     del want, got
@@ -107,6 +107,6 @@ def speedup(
     baseline: Callable[[], object], own: Callable[[], object], device: torch.device
 ) -> float:
     """With the host's time."""
-    baseline(), own()  # The first calls may compile.
+    own(), baseline()  # The first calls may compile.
     measure = functools.partial(timing.time_call, device=device, repeats=_CALLS_PER_TURN)
     return timing.speedup(*timing.alternate({0: baseline, 1: own}, _ROUNDS, measure).values())

@@ -1,6 +1,7 @@
 """Describes a workspace to the engine that copies whole tiles to shared memory."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,14 +22,24 @@ class TileMap:
         describe: Describe = TensorDescriptor, start: int = 0,
     ) -> None:  # fmt: skip
         self._dtype, self._start = dtype, start
+        self._last: Any = None
         stand_in = torch.empty(0, dtype=dtype, device="cpu")
         self._model = describe(stand_in, shape, [*shape[1:], 1], tile)
 
-    def of(self, workspace: torch.Tensor) -> Any:
-        """Skips the descriptor's constructor, whose checks take as long as a launch."""
-        base = workspace[self._start :] if self._start else workspace
+    def of(self, workspace: torch.Tensor, is_launched: bool = False) -> Any:
+        """Skips the descriptor's constructor, whose checks take as long as a launch.
+
+        The launch of a binary reads only the address, which is mostly that of the last call.
+        """
+        if not is_launched:
+            return self._with_base(workspace[self._start :].view(self._dtype))
+        address, last = workspace.data_ptr() + self._start, self._last
+        if last is None or last.base.data_ptr() != address:
+            last = self._last = self._with_base(SimpleNamespace(data_ptr=address.__int__))
+        return last
+
+    def _with_base(self, base: Any) -> Any:
         descriptor = object.__new__(type(self._model))
-        base = base if base.dtype == self._dtype else base.view(self._dtype)
         descriptor.__dict__ = vars(self._model) | {"base": base}
         return descriptor
 

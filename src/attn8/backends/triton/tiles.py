@@ -104,6 +104,7 @@ def is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
+@functools.cache
 def kernel_name(device: torch.device) -> str:
     return "interpreter" if is_interpreted() else architecture_of(device)
 

@@ -13,6 +13,7 @@ from attn8.spec.problem import PER_PACKED_TOKEN, Operand, Problem
 
 # Multiples of 16, with a last tile that is not full. Eight tiles of keys fill every pipeline.
 QUERIES, KEYS = 400, 1008
+KEYS_ON_HOPPER = 4080  # Its warps take the turns of a ring, and need time to drift apart.
 _BATCH = 2
 _LONGEST_REACH = 384  # Of a window, or of a block of descales.
 _BOUNDS = {"auto": 0.05, "int8": 0.05, "int16": 0.006, "fp8": 0.1}  # For each head.

@@ -8,14 +8,17 @@ import torch
 
 from attn8.backends import tuning
 from attn8.backends.cpu.backend import SCHEDULES as CPU_SCHEDULES
-from attn8.backends.protocol import KernelError
+from attn8.backends.protocol import KernelError, after_trials
 from attn8.backends.triton.backend import SCHEDULES as GPU_SCHEDULES
+from attn8.backends.triton.backend import running_on
 from attn8.dispatch.decide import Decision, decide
 from attn8.lab.bench.config import KernelCase
 from attn8.lab.bench.kernel import generate
 from attn8.lab.measure.statistics import Ratio, paired
 from attn8.spec.describe import describe
+from attn8.spec.weight_format import Form
 from attn8.timing import alternate, ratios, time_call
+from attn8.weights import coding, on_gpu
 
 _ROUNDS, _SECONDS_PER_TURN = 10, 0.01
 _SMALLEST_GAIN = 1.02
@@ -48,7 +51,7 @@ def tune_case(
 
     def run(entry: tuning.Entry) -> torch.Tensor:
         with tuning.trying(entry):
-            return backend.run(problem)[0]
+            return after_trials(partial(backend.run, problem))[0]
 
     best: tuning.Entry = {}
     want = run(best).view(torch.uint8)
@@ -65,12 +68,41 @@ def tune_case(
             best = candidate
 
     over_exact = _race(partial(Decision().run, problem), partial(run, best), device)
+    entry = best | _finding(over_exact, _SMALLEST_GAIN_OVER_EXACT)
+    return backend.kernel(device), tuning.shape_class(problem) or "", entry
+
+
+def _finding(over_exact: Ratio, smallest_gain: float) -> tuning.Entry:
+    entry = {"over_exact": str(over_exact)}
     if over_exact.high < 1:
-        best["faster"] = "exact"
-    elif over_exact.low > _SMALLEST_GAIN_OVER_EXACT:
-        best["faster"] = "kernel"
-    return (
-        backend.kernel(device),
-        tuning.shape_class(problem) or "",
-        best | {"over_exact": str(over_exact)},
+        entry["faster"] = "exact"
+    elif over_exact.low > smallest_gain:
+        entry["faster"] = "kernel"
+    return entry
+
+
+def tune_linear(
+    tokens: int, inputs: int, outputs: int, dtype: torch.dtype, device: torch.device
+) -> dict[str, tuning.Entry]:
+    """On a GPU, by class: for floats in either order, and for a converted weight."""
+    x, weight = (
+        torch.randn(rows, inputs, dtype=dtype, device=device) for rows in (tokens, outputs)
     )
+    form, found = Form(outputs, inputs), {}
+    weights: list[tuple[torch.Tensor, Form | None]] = [
+        (weight, None),
+        (weight.T.contiguous().T, None),
+    ]
+    if on_gpu.takes_codes(codes := coding.encode(weight, form), form):
+        weights.append((codes, form))
+    for own, own_form in weights:
+        if reason := on_gpu.run(x, own, None, dtype, "auto", "triton", own_form).reason:
+            raise ValueError(f"attn8 cannot run this layer: {reason}")
+        with running_on(device):
+            in_torch, kernels = on_gpu.arms(
+                on_gpu.product_of(x, own, None, dtype, "auto", own_form)
+            )
+            after_trials(kernels)
+            entry = _finding(_race(in_torch, kernels, device), _SMALLEST_GAIN)
+        found[on_gpu.class_of(tokens, own, own_form, dtype)] = entry
+    return found

@@ -29,7 +29,7 @@ def store_hadamard(to: tl.tensor) -> None:
 
 
 @triton.jit
-def _operand(x: tl.tensor) -> tl.tensor:
+def as_operand(x: tl.tensor) -> tl.tensor:
     """bfloat16 has the range of any input, and rounds far less than the codes will."""
     if INTERPRETED:  # It cannot multiply that.
         return (bfloat16_bits(x) << 16).to(tl.float32, bitcast=True)
@@ -51,5 +51,5 @@ def load_hadamard(at: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 def rotate(x: tl.tensor, hadamard: tl.tensor) -> tl.tuple:
     """The rows after an orthonormal transform, and the unit that they are in."""
     SIZE: tl.constexpr = hadamard.shape[0]
-    blocks = tl.reshape(_operand(x), [x.numel // SIZE, SIZE])
+    blocks = tl.reshape(as_operand(x), [x.numel // SIZE, SIZE])
     return tl.reshape(tl.dot(blocks, hadamard), x.shape), SIZE**-0.5
