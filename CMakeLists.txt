@@ -21,8 +21,9 @@ find_package(nanobind CONFIG REQUIRED)
 
 include(csrc/sources.cmake)
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP NB_DOMAIN attn8 NB_SUPPRESS_WARNINGS
-  csrc/bindings/attention.cpp csrc/bindings/guards.cpp csrc/bindings/linear.cpp
-  csrc/bindings/module.cpp csrc/bindings/pages.cpp csrc/bindings/program.cpp)
+  csrc/bindings/attention.cpp csrc/bindings/convolution.cpp csrc/bindings/guards.cpp
+  csrc/bindings/linear.cpp csrc/bindings/module.cpp csrc/bindings/pages.cpp
+  csrc/bindings/program.cpp)
 attn8_add_sources(_native)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 

@@ -60,7 +60,8 @@ endfunction()
 
 # With MODELLED, the x86 sets get no flags, because their instructions are software.
 function(attn8_add_sources target)
-  foreach(name core/direct core/flash core/head core/kv_buffer core/linear core/pages core/problem
+  foreach(name core/convolution core/image
+      core/direct core/flash core/head core/kv_buffer core/linear core/pages core/problem
       core/program core/rotation core/schedule core/spans core/stage core/stage_attention
       core/stage_bounds core/statistics core/threads core/two_masks core/visibility core/weights
       tolerance/arranged tolerance/dense tolerance/estimate tolerance/forecast tolerance/groups

@@ -75,6 +75,7 @@ NB_MODULE(_native, module) {
   module.def("use_threads_of", use_threads_of, "library"_a);
   bind_attention(module);
   bind_guards(module);
+  bind_convolution(module);
   bind_linear(module);
   bind_pages(module);
   bind_program(module);

@@ -20,6 +20,7 @@ Threads torch_threads(int count);
 
 void bind_attention(nb::module_&);
 void bind_guards(nb::module_&);
+void bind_convolution(nb::module_&);
 void bind_linear(nb::module_&);
 void bind_pages(nb::module_&);
 void bind_program(nb::module_&);

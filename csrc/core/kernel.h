@@ -1,6 +1,7 @@
 // What the flash loop needs from an instruction set. A kernel allocates nothing and keeps no state.
 #pragma once
 
+#include "core/image.h"
 #include "core/linear_kernel.h"
 #include "core/steps.h"
 #include "core/tiles.h"
@@ -66,6 +67,7 @@ struct Kernel {
   void (*run_steps)(const Step*, int count, const StepContext&);
 
   LinearKernel linear;
+  ImageKernel image;
   SparseKernel sparse;
 };
 

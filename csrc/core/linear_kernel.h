@@ -46,6 +46,31 @@ struct LinearBlock {
   int32_t* expanded;  // For codes of 4 bits: room for as much of a panel as is multiplied at once.
 };
 
+// A packed pixel that one tap reads, and the output pixels of a tile that get the product. There
+// are several where the image is enlarged as it is read.
+constexpr int kMostTargets = 4;
+struct TapPixel {
+  int32_t slot;
+  uint16_t targets[kMostTargets];
+};
+
+// Some output pixels of a convolution, and some of its filters.
+struct PatchBlock {
+  const CodedMatrix* weights;
+  PackedTokens pixels;  // In groups of one.
+  int taps, targets;
+  // Each tap has whole groups. They are filled up with a pixel of zeros, whose target is `count`.
+  const TapPixel* reads;
+  const int* tap_starts;  // [taps + 1]
+  int count;
+  char* const* outs;  // [count]: where each pixel's first filter goes.
+  Dtype dtype;
+  int first, last;
+  const float* bias;  // Padded to whole panels.
+  float* totals;      // [count + 1][kMaxPanel]
+  int32_t* work;      // For a group: its words, and kMaxPanel sums for each of its rows.
+};
+
 // An output whose noise is at the limit has a signal of one, and none counts for more than this.
 // So a few loud outputs cannot hide the noise on the others.
 constexpr float kMostSignal = 9;
@@ -61,6 +86,9 @@ struct LinearKernel {
   void (*pack)(const CodedMatrix&, const Matrix& in, const PackedTokens&, int first, int last,
                float* work);
   void (*multiply)(const LinearBlock&);
+  // The same two for a convolution, which packs each pixel by itself.
+  decltype(pack) pack_pixels;
+  void (*multiply_patches)(const PatchBlock&);
   // Whether a token's outputs have a mean signal of one. An output of unit size has `gain` squared.
   bool (*has_signal)(const CodedMatrix&, const Matrix& out, float gain);
   // Of padded rows of floats with some rows of the float weights. Writes [token][kFloatChunk].

@@ -3,8 +3,10 @@
 
 #include "core/kernel.h"
 #include "kernels/adjust.h"
+#include "kernels/convolution.h"
 #include "kernels/direct.h"
 #include "kernels/groups.h"
+#include "kernels/image.h"
 #include "kernels/linear.h"
 #include "kernels/masks.h"
 #include "kernels/moments.h"
@@ -13,6 +15,7 @@
 #include "kernels/products.h"
 #include "kernels/softmax.h"
 #include "kernels/steps.h"
+#include "kernels/widened.h"
 #include "kernels/write.h"
 
 namespace attn8 {
@@ -28,6 +31,22 @@ template <class C>
 constexpr ValueKernel value_kernel() {
   return {C::kTermsPerWord, kTile / C::kTermsPerWord, C::kMaxWeightCode, pack_values<C>, softmax<C>,
           accumulate<C>};
+}
+
+template <class C>
+constexpr LinearKernel linear_kernel() {
+  static_assert(kTokenAlign % C::kLinearGroup == 0 && C::kLinearGroup % 2 == 0);
+  return {C::kLinearGroup,
+          encode_weight_row,
+          decode_weight_row,
+          pack_linear_tokens<C>,
+          multiply_linear<C>,
+          pack_linear_tokens<C, 1>,
+          multiply_patches<C>,
+          has_signal,
+          multiply_floats,
+          dot_floats,
+          write_row};
 }
 
 template <class Narrow, class Wide>
@@ -49,6 +68,7 @@ constexpr Kernel assemble() {
       .attend_direct = attend_direct,
       .run_steps = run_steps,
       .linear = linear_kernel<Narrow>(),
+      .image = kImageKernel,
       .sparse = kSparseKernel,
   };
 }

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "kernels/row_codes.h"
-#include "kernels/widened.h"
 
 namespace attn8 {
 namespace {
@@ -60,10 +59,10 @@ template <int kCount, class Body>
   }(std::make_integer_sequence<int, kCount>{});
 }
 
-// Adds the products of four words to the sums.
-template <class C, int kRows, bool kStreams, int kBits = 8>
-[[gnu::always_inline]] inline void add_words(typename C::Sums (&sums)[kRows][kPanelVectors],
-                                             ProductTile& tile, int64_t first, const int32_t* words,
+// Adds the products of four words to the sums. Those of row r are at words_of(r).
+template <class C, bool kStreams, int kBits, int kRows, int kVectors>
+[[gnu::always_inline]] inline void add_words(typename C::Sums (&sums)[kRows][kVectors],
+                                             ProductTile& tile, int64_t first, auto words_of,
                                              Ints* before) {
   unrolled<4>([&](auto word) __attribute__((always_inline)) {
     // Prefetches go between the products, since a burst of them would stall the core.
@@ -78,21 +77,20 @@ template <class C, int kRows, bool kStreams, int kBits = 8>
     }
     // Some instructions pick a word out of a vector, which saves broadcasting it.
     if constexpr (requires { C::template dot_lane<0>(sums[0][0], Ints{}, Ints{}); }) {
-      unrolled<kPanelVectors>([&](auto v) __attribute__((always_inline)) {
+      unrolled<kVectors>([&](auto v) __attribute__((always_inline)) {
         const Ints weights = weight_words<C, kBits>(tile, v, first, word, before[v]);
         unrolled<kRows>([&](auto r) __attribute__((always_inline)) {
-          sums[r][v] =
-              C::template dot_lane<word()>(sums[r][v], weights, load(words + r * kSliceWords));
+          sums[r][v] = C::template dot_lane<word()>(sums[r][v], weights, load(words_of(r)));
         });
       });
     } else {
-      Ints weights[kPanelVectors];
-      unrolled<kPanelVectors>([&](auto v) __attribute__((always_inline)) {
+      Ints weights[kVectors];
+      unrolled<kVectors>([&](auto v) __attribute__((always_inline)) {
         weights[v] = weight_words<C, kBits>(tile, v, first, word, before[v]);
       });
       unrolled<kRows>([&](auto r) __attribute__((always_inline)) {
-        const Ints token = splat(words[r * kSliceWords + word]);
-        unrolled<kPanelVectors>([&](auto v) __attribute__((always_inline)) {
+        const Ints token = splat(words_of(r)[word]);
+        unrolled<kVectors>([&](auto v) __attribute__((always_inline)) {
           sums[r][v] = C::dot(sums[r][v], weights[v], token);
         });
       });
@@ -118,6 +116,9 @@ template <class C, int kRows, bool kStreams, int kBits = 8>
     each([&](int r, int v) { totals[r][v] = load(tile.sums + r * kPanel + v * kLanes); });
   for (int r = 0; kPanelBands == 1 && r < kRows; ++r)
     prefetch_address(tile.out, r * tile.out_stride);
+  const auto rows_at = [](const int32_t* at) {
+    return [=](int r) { return at + r * kSliceWords; };
+  };
   uint64_t word = 0;
   const int32_t* words = tile.words;
   const TokenRun* runs = tile.runs;
@@ -131,12 +132,12 @@ template <class C, int kRows, bool kStreams, int kBits = 8>
     if constexpr (kHasRuns<C>) {
       each([&](int r, int v) { sums[r][v] = Sums(splat(runs[r].start)); });
       unrolled<kRunWords / 4>([&](auto i) __attribute__((always_inline)) {
-        add_words<C, kRows, kStreams, kBits>(sums, tile, word + 4 * i, words + 4 * i, before);
+        add_words<C, kStreams, kBits>(sums, tile, word + 4 * i, rows_at(words + 4 * i), before);
       });
       each([&](int r, int v) { totals[r][v] += C::widened(sums[r][v], splat(runs[r].factor)); });
       runs += kGroup;
     } else {
-      add_words<C, kRows, kStreams, kBits>(totals, tile, word, words, before);
+      add_words<C, kStreams, kBits>(totals, tile, word, rows_at(words), before);
     }
     word += kWordsPerTurn;
     words = tile.words + word + (kGroup - 1) * (word / kSliceWords * kSliceWords);
@@ -283,14 +284,6 @@ void multiply_linear(const LinearBlock& block) {
     if (block.tokens.planes == 1) return multiply_panels<C, kDtype, 1>(block);
     multiply_panels<C, kDtype, 2>(block);
   });
-}
-
-template <class C>
-constexpr LinearKernel linear_kernel() {
-  static_assert(kTokenAlign % C::kLinearGroup == 0 && C::kLinearGroup % 2 == 0);
-  return {C::kLinearGroup,       encode_weight_row,  decode_weight_row,
-          pack_linear_tokens<C>, multiply_linear<C>, has_signal,
-          multiply_floats,       dot_floats,         write_row};
 }
 
 }  // namespace

@@ -230,12 +230,11 @@ inline void choose_factors(SizedToken& token, int slices, TokenRun* runs, int st
 }
 
 // Rounds the token to one row of codes.
-template <class C, bool kKeepsRest>
+template <class C, int kGroup, bool kKeepsRest>
 [[gnu::always_inline]] inline void pack_row(SizedToken& token, int slices, const PackedTokens& out,
                                             int row) {
   using Bytes [[gnu::vector_size(sizeof(Ints))]] = uint8_t;
   using Sums = typename C::Sums;
-  constexpr int kGroup = C::kLinearGroup;
   const Ints offsets = Ints(Bytes{} + kOffsetAsRead<C>), is_coded = splat(token.step) > 0;
   const int64_t of_group = int64_t{row / kGroup} * slices * kGroup;
   int32_t* words = out.words + (of_group + row % kGroup) * kSliceWords;
@@ -269,7 +268,7 @@ template <class C, bool kKeepsRest>
 }
 
 // A few tokens take each pass together, which hides the wait for their steps.
-template <class C>
+template <class C, int kGroup = C::kLinearGroup>
 void pack_linear_tokens(const CodedMatrix& weights, const Matrix& in, const PackedTokens& out,
                         int first, int last, float* work) {
   constexpr int kMostAtOnce = 8;
@@ -293,8 +292,8 @@ void pack_linear_tokens(const CodedMatrix& weights, const Matrix& in, const Pack
       for (int i = 0; i < count; ++i) choose_step<C>(tokens[i], slices);
       for (int i = 0; i < count; ++i) {
         const int row = (first + i) * out.planes + plane;
-        if (plane + 1 < out.planes) pack_row<C, true>(tokens[i], slices, out, row);
-        if (plane + 1 == out.planes) pack_row<C, false>(tokens[i], slices, out, row);
+        if (plane + 1 < out.planes) pack_row<C, kGroup, true>(tokens[i], slices, out, row);
+        if (plane + 1 == out.planes) pack_row<C, kGroup, false>(tokens[i], slices, out, row);
         TokenGrain& grain = out.grains[first + i];
         out.steps[row] = tokens[i].step * scale;
         grain.squared_step = tokens[i].grain.squared_step * scale * scale;

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 
@@ -28,6 +28,7 @@ pop_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 
 subclasses_disabled: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 functions_disabled: Callable[[], Any] = torch._C.DisableTorchFunction  # Modes as well.
+without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 
 # That function, less its check for modes. torch.overrides.redispatch_function does the same, but
 # not under torch.compile, nor in every torch that attn8 supports.
@@ -255,11 +256,15 @@ no_function_handling: Any = torch._C._disabled_torch_function_impl
 
 
 def take_over(x: torch.Tensor, result: torch.Tensor) -> None:
-    """Turns the object x into a plain tensor on the result's memory."""
+    """Turns the object x into a plain tensor on the result's memory.
+
+    C++ that still holds what x was, as TorchScript may, finds x in its attribute `became`.
+    """
     alias = result.detach()
     torch._C._swap_tensor_impl(x, alias)
     alias.__class__, x.__class__ = x.__class__, torch.Tensor
     vars(x).clear()
+    vars(alias)["became"] = x
 
 
 def sdpa_kernel_for(*args: Any, **kwargs: Any) -> SDPBackend:

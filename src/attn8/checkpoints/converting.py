@@ -9,7 +9,7 @@ from typing import Any
 
 from attn8.checkpoints.hub import IncompleteError, load_pretrained, load_whole
 from attn8.hosts.convert import METHOD
-from attn8.hosts.modules import is_a_denoiser
+from attn8.hosts.modules import is_a_denoiser, is_an_autoencoder
 from attn8.spec.files import parse_json, read_text
 from attn8.stored.formats import VERSIONS
 
@@ -28,7 +28,7 @@ def convert_checkpoint(name: str, out: Path, options: dict[str, Any]) -> tuple[i
     source = Path(name).resolve() if Path(name).is_dir() else _download(name)
     if out.is_relative_to(source):
         raise ValueError(f"{out} lies in the input ({name}); name a folder elsewhere")
-    parts = _parts(source)
+    parts = _parts(source, options.get("convolutions", False))
     draft = out.with_name(f".{out.name[:100]}.{uuid.uuid4().hex}.tmp")
 
     def left_out(folder: str, names: list[str]) -> set[str]:
@@ -61,11 +61,14 @@ def _download(name: str) -> Path:
     return Path(load_pretrained(snapshot_download, name, **options))
 
 
-def _parts(source: Path) -> list[Path]:
+def _parts(source: Path, with_autoencoders: bool) -> list[Path]:
     """The folders of the models to convert."""
     if (source / "model_index.json").is_file():
         parts = [
-            x.parent for x in sorted(source.glob("*/config.json")) if is_a_denoiser(x.parent.name)
+            x.parent
+            for x in sorted(source.glob("*/config.json"))
+            if is_a_denoiser(x.parent.name)
+            or (with_autoencoders and is_an_autoencoder(x.parent.name))
         ]
     else:
         parts = [source] * (source / "config.json").is_file()

@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from attn8.cli.options import (
     Batch,
+    Convolutions,
     Device,
     Dtype,
     Length,
@@ -39,6 +40,7 @@ def check(
     steps: Steps = None,
     precision: str | None = None,
     linear: Annotated[bool, Option("--linear")] = False,
+    convolutions: Convolutions = False,
     bits: Annotated[int | None, Option(help="Try converting to 8 or 4 bits.")] = None,
     tolerance: float | None = None,
     plan: str | None = None,
@@ -64,6 +66,7 @@ def check(
     work = Workload(name, inputs, dtype, device, batch, length, lines, generate, steps)
     options: dict[str, Any] = {"precision": precision and precision.lower(), "plan": plan}
     options |= {"linear": linear or None, "tolerance": tolerance, "bits": bits}
+    options["convolutions"] = convolutions or None
     found = check_job(*work.job(), **{key: x for key, x in options.items() if x is not None})
     found._notes += work.notes
     print(found)

@@ -25,6 +25,9 @@ Tests = Annotated[list[str] | None, Option("--test", help="An arm to compare. Ma
 Tolerance = Annotated[
     float | None, Option(help="Adds the arm tolerance=X: sparse, within this error in each head.")
 ]
+Convolutions = Annotated[
+    bool, Option("--convolutions", help="Convolutions in 8 bits too, and a pipeline's VAE.")
+]
 Fresh = Annotated[bool, Option("--fresh", help="Replace whatever is at --out.")]
 
 

@@ -48,8 +48,8 @@ def tune(
             raise ValueError(reason)
 
     where = usable_device(device)
-    if layers and (reason := why_unavailable("linear", where)):
-        raise ValueError(f"--linear tunes the GPU's kernels, and {reason}")
+    if layers and (obstacle := why_unavailable("linear", where)):
+        raise ValueError(f"--linear tunes the GPU's kernels, and {obstacle}")
     floats = getattr(torch, known_name("dtype", dtype, ("float32", "bfloat16", "float16")))
     if where.type == "cpu":
         leads.forget()

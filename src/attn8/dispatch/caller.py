@@ -62,7 +62,7 @@ class Caller:
         self.low_precision = 0
         # These are counted under the interpreter's lock alone, for speed.
         self.short_calls: defaultdict[str, int] = defaultdict(int)
-        self.linear_calls = self.block_calls = 0
+        self.linear_calls = self.convolution_calls = self.block_calls = 0
         self.unfused: defaultdict[str, int] = defaultdict(int)
         self.reasons: Counter[str] = Counter()
         key = os.urandom(_KEY_BYTES)  # A saved graph takes its tags to other processes.
@@ -166,11 +166,13 @@ class Stats:
     float_weights: dict[str, float] = field(default_factory=dict)
     blocks: int = 0  # Calls of blocks that ran fused.
     unfused: dict[str, int] = field(default_factory=dict)  # Those that did not, by the reason.
+    convolutions: int = 0  # Calls of convolutions that ran in 8 bits.
 
     def __str__(self) -> str:
         lines = [f"{self.low_precision} attention calls in low precision, {self.exact} exact"]
         lines += [f"  {count}: {reason}" for reason, count in self.reasons.items()]
         lines += [f"{self.linear} linear calls in 8 bits"] * bool(self.linear)
+        lines += [f"{self.convolutions} convolutions in 8 bits"] * bool(self.convolutions)
         if self.blocks or self.unfused:
             lines.append(f"{self.blocks} calls of blocks fused, {sum(self.unfused.values())} not")
             lines += [f"  {count}: {reason}" for reason, count in self.unfused.items()]
@@ -181,7 +183,7 @@ class Stats:
 
 
 def total(callers: Iterable[Caller]) -> Stats:
-    low_precision = linear = blocks = 0
+    low_precision = linear = blocks = convolutions = 0
     reasons, unfused = Counter[str](), Counter[str]()
     with _lock:
         for tally in _tallies:
@@ -189,7 +191,9 @@ def total(callers: Iterable[Caller]) -> Stats:
         for caller in callers:
             low_precision += caller.low_precision
             linear, blocks = linear + caller.linear_calls, blocks + caller.block_calls
+            convolutions += caller.convolution_calls
             reasons += caller.reasons + Counter(caller.short_calls)
             unfused += Counter(caller.unfused)
     exact, by_reason = reasons.total(), dict(reasons.most_common())
-    return Stats(low_precision, exact, by_reason, linear, {}, blocks, dict(unfused.most_common()))
+    of_blocks = blocks, dict(unfused.most_common())
+    return Stats(low_precision, exact, by_reason, linear, {}, *of_blocks, convolutions)

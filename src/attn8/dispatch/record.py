@@ -20,7 +20,8 @@ BY_CHOICE = "exact by choice"
 class Call:
     """One call. Shapes are [batch, heads, tokens, channels].
 
-    Of a linear layer, the input stands as the query and the weights as the key.
+    Of a linear layer, the input stands as the query and the weights as the key. So do a
+    convolution's patches and filters.
     """
 
     backend: str
@@ -31,7 +32,7 @@ class Call:
     key_shape: tuple[int, ...]
     value_shape: tuple[int, ...]
     module: str | None
-    kind: str = "attention"  # Or "linear".
+    kind: str = "attention"  # Or "linear", or "convolution".
     widened: int = 0  # Tokens that a linear layer multiplied in floats, or a cache's wider keys.
     density: float = 1.0  # The share of the visible scores that were computed, and not pooled.
     estimated_error: float | None = None  # With a tolerance: the worst head's, on a sample.

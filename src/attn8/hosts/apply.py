@@ -22,7 +22,7 @@ from attn8.hosts.convert import (
 )
 from attn8.hosts.four_bits import Example, to_four_bits
 from attn8.hosts.install import install, install_policy, uninstall
-from attn8.hosts.modules import named_modules, suited_linear_layers
+from attn8.hosts.modules import fixed, named_modules, suited_linear_layers, with_autoencoders
 from attn8.hosts.patch import Installation, handler_of, patch_of
 from attn8.hosts.policy import Policy, checked_globs
 from attn8.hosts.tabular import estimators
@@ -43,6 +43,7 @@ def apply(
     skip: str | Iterable[str] = (),
     tolerance: float | None = None,
     linear: bool = False,
+    convolutions: bool = False,
     strict: bool = False,
 ) -> Model:
     """Runs the attention of a model, or of a diffusers pipeline's denoisers, through attn8.
@@ -55,11 +56,13 @@ def apply(
         skip: Globs of module names. These modules, and those inside them, stay exact.
         tolerance: As for ``attention``, in each layer.
         linear: Also run the linear layers in 8 bits. Routers and tasks' heads stay exact.
+        convolutions: Also run the convolutions in 8 bits, on a CPU. Of a pipeline, this takes in
+            the VAE too.
         strict: Raise RuntimeError where a warning would say that attn8 is idle.
     """
-    policy = _policy(precision, backend, plan, skip, tolerance, linear, strict)
+    policy = _policy(precision, backend, plan, skip, tolerance, linear, convolutions, strict)
     if networks(model) is None:
-        install_policy(model, policy)
+        install_policy(with_autoencoders(model) if convolutions else model, policy)
     else:
         estimators.apply(model, policy)
     return model
@@ -105,19 +108,20 @@ def _convert(
         raise ValueError("convert always runs linear layers in 8 bits; leave out linear=False")
     if networks(model) is not None:
         raise TypeError("an estimator loads its networks anew at each fit; use attn8.apply")
-    transformers.refuse_if_too_old(module for _, module in named_modules(model))
-    fitted = policy.fitted(dict(named_modules(model)), suited_linear_layers(model))
+    parts = with_autoencoders(model) if policy.convolutions else model
+    transformers.refuse_if_too_old(module for _, module in named_modules(parts))
+    fitted = policy.fitted(dict(named_modules(parts)), suited_linear_layers(parts))
     try:
         if bits == 4:
             with torch.inference_mode(False):  # Calibrating takes gradients.
-                code_weights(model, fitted)
+                code_weights(parts, fitted)
                 to_four_bits(model, fitted, example)
         else:
-            code_weights(model, fitted)
+            code_weights(parts, fitted)
     finally:  # An interrupted call leaves a model that is converted in part, and right.
-        if is_for_good and any(has_coded_weights(module) for _, module in named_modules(model)):
-            note_in_configs(model, fitted)
-    install(model, Installation(fitted, Notices(type(model).__name__, fitted.strict)))
+        if is_for_good and any(has_coded_weights(module) for _, module in named_modules(parts)):
+            note_in_configs(parts, fitted)
+    install(parts, Installation(fitted, Notices(type(model).__name__, fitted.strict)))
     return model
 
 
@@ -128,11 +132,13 @@ def _policy(
     skip: Any,
     tolerance: Any,
     linear: Any,
+    convolutions: Any,
     strict: Any,
 ) -> Policy:
     check_method(precision, backend)
     tolerance = checked_tolerance(tolerance, precision)
     check_flag("linear", linear)
+    check_flag("convolutions", convolutions)
     check_flag("strict", strict)
     if plan is not None:
         if precision != "auto":
@@ -142,19 +148,21 @@ def _policy(
         if tolerance is not None:
             raise ValueError("a plan sets each layer's tolerance; pass tolerance to calibrate")
         plan = copy.deepcopy(plan) if isinstance(plan, Plan) else Plan.load(plan)
-    return Policy(Method(precision, backend, tolerance), linear, strict, checked_globs(skip), plan)
+    method = Method(precision, backend, tolerance)
+    return Policy(method, linear, strict, checked_globs(skip), plan, convolutions=convolutions)
 
 
 def remove(model: Model) -> Model:
     """Undoes ``apply``, and returns the model. A converted one gets its codes' values as floats."""
     patches = [patch for _, module in named_modules(model) if (patch := patch_of(module))]
-    if any(has_coded_weights(module) for _, module in named_modules(model)):
-        decode_weights(model)
+    parts = fixed(model)  # A VAE is among the roots only while it shows a trace of attn8.
+    if any(has_coded_weights(module) for _, module in named_modules(parts)):
+        decode_weights(parts)
     if not all(patch.installation.policy.by_name for patch in patches):
         for own in {patch.installation for patch in patches}:  # This may be a part of its model.
             handlers = (x.handler for x in patches if x.installation is own and x.handler)
             own.policy = own.policy.without(x.caller.name or "" for x in handlers)
-        uninstall(model)
+        uninstall(parts)
         if named := sys.modules.get("attn8.hosts.transformers.named"):
             named.follow_names(model)
     if estimators.policy_of(model):

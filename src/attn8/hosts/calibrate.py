@@ -23,6 +23,7 @@ from attn8.plans.measure import (
 from attn8.plans.plan import WITHIN, Measurements, Plan
 from attn8.spec.checks import check_flag, check_method, checked_tolerance, finite_number
 from attn8.spec.problem import Problem
+from attn8.weights.convolve import Convolution
 from attn8.weights.multiply import Product
 
 _MOST_SHORT_CALLS = 4
@@ -68,8 +69,8 @@ class _Measurer(Observer):
         for part in parts:
             self.run(part)
 
-    def multiply(self, product: Product) -> None:
-        if not product.is_head:
+    def multiply(self, product: Product | Convolution) -> None:
+        if isinstance(product, Product) and not product.is_head:
             measure_linear(product, self.backend, self._layer())
 
     def miss(self, reason: str, operands: tuple[Any, ...] = (), warns: bool = True) -> None:

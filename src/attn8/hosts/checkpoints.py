@@ -20,7 +20,7 @@ from attn8.hosts.install import install_policy
 from attn8.hosts.modules import named_modules
 from attn8.hosts.patch import handler_of, patch_of
 from attn8.hosts.policy import Policy, checked_globs
-from attn8.spec.checks import check_bits, check_method
+from attn8.spec.checks import check_bits, check_flag, check_method
 from attn8.spec.method import Method
 from attn8.spec.weight_format import Form, looks_coded
 from attn8.stored.formats import VERSIONS
@@ -34,13 +34,20 @@ class Settings:
         skip: Globs of module names. These modules, and those inside them, stay float and exact.
         precision: That of attention.
         bits: With 4, it then calibrates as `attn8.convert` does without an example.
+        convolutions: Also convert the convolutions.
     """
 
     def __init__(
-        self, skip: str | Iterable[str] = (), precision: str = "auto", bits: int = 8
+        self,
+        skip: str | Iterable[str] = (),
+        precision: str = "auto",
+        bits: int = 8,
+        convolutions: bool = False,
     ) -> None:
         check_method(precision, None)
         check_bits(bits)
+        check_flag("convolutions", convolutions)
+        self.convolutions = convolutions
         self.quant_method, self.version = METHOD, VERSIONS["checkpoint"]
         self.skip, self.precision, self.bits = list(checked_globs(skip)), precision, bits
 
@@ -54,7 +61,9 @@ class Settings:
                 f"this checkpoint has format version {version!r}, and this attn8 reads up to "
                 f"version {VERSIONS['checkpoint']}; upgrade attn8"
             )
-        own = cls(stored.get("skip", ()), stored.get("precision", "auto"), stored.get("bits", 8))
+        own = cls(
+            **{x: stored[x] for x in ("skip", "precision", "bits", "convolutions") if x in stored}
+        )
         return (own, rest) if return_unused_kwargs else own
 
 
@@ -63,7 +72,12 @@ class Loading:
 
     def __init__(self, model: nn.Module, settings: Settings, is_stored: bool) -> None:
         self._is_stored, self._bits = is_stored, settings.bits
-        self._policy = Policy(Method(settings.precision), True, skip=tuple(settings.skip))
+        self._policy = Policy(
+            Method(settings.precision),
+            True,
+            skip=tuple(settings.skip),
+            convolutions=settings.convolutions,
+        )
         modules = dict(named_modules(model))
         if is_stored:
             self._policy = self._policy.moved(modules, getattr(model, "base_model_prefix", ""))
@@ -139,7 +153,9 @@ def _policy_of_parts(model: nn.Module) -> Policy:
     handlers = {name: own for name, x in modules.items() if (own := handler_of(x))}
     active = [name for name, x in handlers.items() if x.method.precision != "exact"]
     active += [name for name, x in modules.items() if has_coded_weights(x)]
-    suited = [name for name, x in weight_forms(model, Policy()).items() if isinstance(x, Form)]
+    weights: Iterable[Any] = model.parameters()
+    every = Policy(convolutions=any(type(x) is CodedWeight and x.form.filters for x in weights))
+    suited = [name for name, x in weight_forms(model, every).items() if isinstance(x, Form)]
     kept, reached = _with_all_around(active), _with_all_around([*suited, *handlers])
     skip = [
         glob.escape(name)

@@ -68,6 +68,21 @@ def stacks_among(modules: dict[str, nn.Module], blocks: list[str]) -> list[str]:
     ]
 
 
+def holders_of_convolutions(modules: dict[str, nn.Module], roles: dict[str, Role]) -> list[str]:
+    """The modules around several that attn8 runs. A caller may start at any, as `decode` does."""
+    counts = Counter[str]()
+    for name, role in roles.items():
+        if role.kind == PRODUCTS and isinstance(modules[name], layers.CONVOLUTIONS):
+            parts = name.split(".")
+            counts.update({".".join(parts[:depth]) for depth in range(len(parts))})
+    return [
+        x
+        for x, count in counts.items()
+        if count > 1 and x in modules and not isinstance(modules[x], nn.ModuleList | nn.ModuleDict)
+        if x not in roles or roles[x].kind not in OF_WEIGHTS
+    ]
+
+
 def wrapped(role: Role | None) -> Role:
     """The same, of a kind that has a runner."""
     role = role or Role(UNWATCHED)

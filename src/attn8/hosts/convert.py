@@ -40,7 +40,7 @@ def weight_forms(
             if not nn.parameter.is_lazy(weight) and weight.ndim > 1
         }
         for path, (name, key, weight, use) in own.items():
-            found[path] = _form_of(weight, key, use, policy.for_linear_layer(name, True))
+            found[path] = _form_of(weight, key, use, name, policy)
             source = own.get((ties or {}).get(path, path), own[path])[2]
             groups.setdefault(id(source), []).append(path)
     for paths in groups.values():  # Tied weights stay one copy, which must suit all their uses.
@@ -51,13 +51,21 @@ def weight_forms(
     return found
 
 
-def _form_of(weight: nn.Parameter, key: str, use: Use | str, method: Any) -> Form | str:
+def _form_of(
+    weight: nn.Parameter, key: str, use: Use | str, name: str, policy: Policy
+) -> Form | str:
     if isinstance(use, str) or key not in use.weights:
         return use if isinstance(use, str) else "not a linear layer"
+    is_convolution = use.kind == layers.CONVOLUTION
+    if is_convolution and not (policy.convolutions or type(weight) is CodedWeight):
+        return "a convolution, which needs convolutions=True"
+    method = policy.for_weights(name, True, is_convolution)
     if method is None or method.precision == "exact":
         return "skipped"
     if type(weight) not in (nn.Parameter, CodedWeight) or weight.dtype not in DTYPES:
         return "not of float32, bfloat16 or float16"
+    if is_convolution:
+        return Form.of_convolution(weight)
     return Form.of(weight, use.transposed, use.kind == layers.HEAD)
 
 
@@ -107,7 +115,10 @@ def stored_settings(model: Any, policy: Policy) -> dict[str, Any]:
     weights: Iterable[Any] = (
         x for _, module in named_modules(model) for x in module.parameters(recurse=False)
     )
-    settings["bits"] = min((x.bits for x in weights if type(x) is CodedWeight), default=8)
+    coded = [x for x in weights if type(x) is CodedWeight]
+    if policy.convolutions or any(x.form.filters for x in coded):
+        settings["convolutions"] = True
+    settings["bits"] = min((x.bits for x in coded), default=8)
     return settings | {"skip": list(policy.skip), "precision": policy.method.precision}
 
 
@@ -150,10 +161,14 @@ def float_shares(model: Any, policy: Policy) -> dict[str, float]:
         if id(weight) in seen:
             continue
         seen.add(id(weight))
-        if type(weight) is CodedWeight or (patch and patch.role.kind in (LINEAR, PRODUCTS)):
+        if type(weight) is CodedWeight:
             reason = ""
         elif isinstance(form, str):
             reason = form
+        elif patch and patch.role.kind in (LINEAR, PRODUCTS):
+            reason = ""
+        elif not policy.linear and not policy.linear_layers:
+            reason = "a linear layer, which needs linear=True"
         elif form.centred or isinstance(modules[name], nn.Embedding):
             reason = "embeddings and the vocabulary head, which only convert codes"
         else:

@@ -57,13 +57,16 @@ def to_four_bits(model: Any, policy: Policy, example: Example | None) -> None:
 
 
 def _layers(model: Any, policy: Policy) -> list[Layer]:
-    """A vocabulary keeps 8 bits: it decides close choices, and a lookup reads little."""
+    """A vocabulary keeps 8 bits: it decides close choices, and a lookup reads little.
+
+    So does a convolution, whose time is arithmetic.
+    """
     modules, found, tables = dict(named_modules(model)), dict[int, Layer](), set()
     for path, form in weight_forms(model, policy).items():
         name, _, key = path.rpartition(".")
         if type(weight := getattr(modules[name], key)) is CodedWeight and isinstance(form, Form):
             found.setdefault(id(weight), Layer([])).places.append((modules[name], key))
-            if form.centred or isinstance(modules[name], nn.Embedding):
+            if form.centred or form.filters or isinstance(modules[name], nn.Embedding):
                 tables.add(id(weight))
     return [layer for key, layer in found.items() if key not in tables]
 

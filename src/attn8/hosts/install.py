@@ -17,6 +17,7 @@ from attn8.hosts.classify import (
     blocks_among,
     classify,
     classify_weights,
+    holders_of_convolutions,
     stacks_among,
     wrapped,
 )
@@ -31,7 +32,7 @@ from attn8.hosts.patch import (
     patch_of,
 )
 from attn8.hosts.policy import Policy
-from attn8.hosts.runners import RUNNERS, run_block, run_padded, run_stack, runner_for
+from attn8.hosts.runners import RUNNERS, run_block, run_padded, run_scope, run_stack, runner_for
 from attn8.hosts.structure import Structure
 from attn8.spec.method import Method
 from attn8.torch_private import is_compiled, is_replica
@@ -87,8 +88,10 @@ def _wanted(
             is_watched[name] = None
             continue
         use, is_coded = uses.get(name), has_coded_weights(module)
+        if is_convolution := isinstance(module, layers.CONVOLUTIONS) and use is not None:
+            use = layers.Use(layers.OWN_CODE)  # One that stays float still keeps channels last.
         multiplies = isinstance(use, layers.Use) and use.kind != layers.TABLE
-        if multiplies and (method := policy.for_linear_layer(name, is_coded)):
+        if multiplies and (method := policy.for_weights(name, is_coded, is_convolution)):
             if role := classify_weights(module, use, is_coded):  # type: ignore[arg-type]
                 yield name, (role, method)
                 continue
@@ -105,10 +108,11 @@ def _update(root: nn.Module, prefix: str, installation: Installation) -> None:
     roles = dict(_wanted(modules, installation))
     blocks = blocks_among(modules, {name: x[0] for name, x in roles.items() if x})
     stacks, models = stacks_among(modules, blocks), transformers.whole_models(modules, blocks)
-    for name in roles.keys() & {*blocks, *stacks, *models}:
+    holders = holders_of_convolutions(modules, {name: x[0] for name, x in roles.items() if x})
+    for name in roles.keys() & {*blocks, *stacks, *models, *holders}:
         if method := installation.policy.for_attention(name):
             role = wrapped((roles[name] or (None,))[0])
-            flags = name in blocks, name in stacks, name in models
+            flags = name in blocks, name in stacks, name in models, name in holders
             roles[name] = Role(*role[:4], *flags), method
     for name, wanted in roles.items():
         module, patch = modules[name], patch_of(modules[name])
@@ -147,7 +151,9 @@ def _attends(role: Role) -> bool:
 def runner_of(patch: Patch, module: nn.Module) -> Forward:
     role = patch.role
     fuses = role.is_block and role.kind != ENCODER_LAYER  # That runner knows when it may.
-    runners = [run_root] * patch.is_root + [run_padded] * role.is_padded
+    runners = (
+        [run_root] * patch.is_root + [run_scope] * role.is_scope + [run_padded] * role.is_padded
+    )
     runners += [run_block] * fuses + [run_stack] * role.is_stack + [RUNNERS[role.kind]]
     patch.runners = tuple(runner_for(runner, module) for runner in runners)
     return patch.runners[0]

@@ -1,15 +1,18 @@
 """Finds the modules of a model, a pipeline or an estimator."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from attn8.hosts.patch import handler_of
 from attn8.hosts.tabular.libraries import networks
 from attn8.torch_private import is_compile_shell, without_compile_shells
+from attn8.weights.coded import CodedWeight
 from attn8.weights.layers import suited
 
 _DENOISERS = ("unet", "transformer", "controlnet", "denoiser")
+_AUTOENCODERS = ("vae", "movq", "vqgan")
 
 
 def named_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
@@ -33,10 +36,45 @@ def is_a_denoiser(component: str) -> bool:
     return any(word in component for word in _DENOISERS)
 
 
+def is_an_autoencoder(component: str) -> bool:
+    return any(word in component for word in _AUTOENCODERS)
+
+
+class _Roots(NamedTuple):
+    roots: dict[str, nn.Module]
+
+
+def fixed(model: Any) -> Any:
+    """Stands for it with the roots that it has now."""
+    return _Roots(roots(model))
+
+
+def with_autoencoders(model: Any) -> Any:
+    """Stands for a pipeline in all functions that take a model, and has its VAE among the roots."""
+    found = roots(model)
+    if isinstance(model, nn.Module) or not isinstance(getattr(model, "components", None), dict):
+        return model
+    parts = model.components.items()
+    return _Roots(
+        found
+        | {name: x for name, x in parts if isinstance(x, nn.Module) and is_an_autoencoder(name)}
+    )
+
+
+def _is_reached(name: str, autoencoder: nn.Module) -> bool:
+    """Whether `convolutions=True` has brought it in, by this name or with its codes."""
+    if (handler := handler_of(autoencoder)) and handler.caller.name == name:
+        return True
+    weights: Iterator[Any] = autoencoder.parameters()
+    return any(type(x) is CodedWeight and x.form.filters for x in weights)
+
+
 def roots(model: Any) -> dict[str, nn.Module]:
     """A pipeline's denoisers or an estimator's networks by name, or the model itself."""
     if isinstance(model, nn.Module):
         return {"": model}
+    if type(model) is _Roots:
+        return model.roots
     if (held := networks(model)) is not None:
         return held
     components = getattr(model, "components", None)
@@ -54,4 +92,6 @@ def roots(model: Any) -> dict[str, nn.Module]:
             f"{type(model).__name__} has no unet or transformer; "
             f"pass one of its models instead: {', '.join(modules)}"
         )
-    return found
+    return found | {
+        name: x for name, x in modules.items() if is_an_autoencoder(name) and _is_reached(name, x)
+    }

@@ -11,6 +11,7 @@ from attn8.hosts.patch import Forward, has_own_forward
 from attn8.intercept.handler import Handler
 from attn8.torch_private import is_alias, only_inlined
 from attn8.weights.coded import CodedWeight
+from attn8.weights.convolve import Convolution
 from attn8.weights.multiply import Product
 from attn8.weights.products import run_product
 
@@ -34,7 +35,7 @@ class ProductFinder(TorchFunctionMode):
             return type(x) is CodedWeight or any(x is own for own in self._weights)
         return isinstance(x, Tensor) and any(is_alias(x, own) for own in self._weights)
 
-    def _multiply(self, product: Product) -> Tensor | None:
+    def _multiply(self, product: Product | Convolution) -> Tensor | None:
         self.has_found = True
         return self._handler.multiply(product)
 

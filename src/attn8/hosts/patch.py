@@ -46,6 +46,7 @@ class Role(NamedTuple):
     is_block: bool = False  # Whether it may run fused.
     is_stack: bool = False  # Whether it holds a list of blocks, which may run as one program.
     is_padded: bool = False  # Whether it is a whole model of transformers that has such blocks.
+    is_scope: bool = False  # Whether images may stay pending between the convolutions in it.
 
 
 @dataclass(eq=False)

@@ -29,6 +29,7 @@ class Policy:
     linear_layers: Mapping[str, str] = field(default_factory=dict)
     reaches: Mapping[str, bool] = field(default_factory=dict)  # False where attn8 is to stay out.
     by_name: bool = False  # Whether attn_implementation="attn8" asked for it, and not `apply`.
+    convolutions: bool = False
 
     def for_attention(self, name: str) -> Method | None:
         """None for a module that is left alone."""
@@ -38,11 +39,10 @@ class Policy:
             return Method("exact", self.method.backend)
         return _nearest(self.attention, name, self.method)
 
-    def for_linear_layer(self, name: str, is_coded: bool) -> Method | None:
-        """None for one that is left alone."""
-        precision = _nearest(
-            self.linear_layers, name, "auto" if self.linear or is_coded else "exact"
-        )
+    def for_weights(self, name: str, is_coded: bool, is_convolution: bool) -> Method | None:
+        """Of a linear layer or a convolution. None for one that is left alone."""
+        is_wanted = is_coded or (self.convolutions if is_convolution else self.linear)
+        precision = _nearest(self.linear_layers, name, "auto" if is_wanted else "exact")
         precision = "exact" if self.skips(name) else precision
         if (precision == "exact" and not is_coded) or not _nearest(self.reaches, name, True):
             return None

@@ -22,6 +22,7 @@ from attn8.hosts.fusing.turns import WithLoops
 from attn8.hosts.own_code import ProductFinder, grouped_experts
 from attn8.hosts.patch import Forward, Patch, Target, has_own_forward
 from attn8.hosts.torch_nn import call_encoder_layer, call_multi_head, with_one_mask
+from attn8.images import pending
 from attn8.intercept.gate import why_not_watch
 from attn8.intercept.mode import Interceptor, run_under, run_with
 from attn8.torch_private import is_traced, mode_count, unfused_encoder_layer
@@ -141,6 +142,19 @@ def run_stack(patch: Patch, target: Any, /, *args: Any, **kwargs: Any) -> Any:
     if patch.handler is not None and not is_compiling() and not NO_KERNELS:
         target = WithLoops(target)
     return patch.runners[-1](patch, target, *args, **kwargs)
+
+
+def run_scope(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+    runner = patch.runners[1 + patch.is_root]
+    if is_compiling() or patch.handler is None or NO_KERNELS or pending.this_thread.scope:
+        return runner(patch, target, *args, **kwargs)
+    scope = pending.Scope()
+    try:
+        pending.this_thread.scope = scope
+        return runner(patch, target, *args, **kwargs)
+    finally:
+        pending.this_thread.scope = None
+        scope.close()
 
 
 def run_padded(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import nn
 
 from attn8.dispatch.caller import Caller, Notices
 from attn8.hosts.install import install, uninstall
-from attn8.hosts.modules import named_modules
+from attn8.hosts.modules import named_modules, with_autoencoders
 from attn8.hosts.patch import Installation, patch_of
 from attn8.hosts.policy import Policy
 from attn8.hosts.tabular import estimators
@@ -27,7 +27,7 @@ class Switch:
     """Within the block the model is plain. Afterwards it has its own patches and weights again."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self._model = with_autoencoders(model)
         self._variants: dict[str, Steps] = {}
 
     def __enter__(self) -> "Switch":

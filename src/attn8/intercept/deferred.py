@@ -121,7 +121,7 @@ def computed(x: Any) -> Any:
 def _computed(x: Any) -> Any:
     if isinstance(x, Deferred) and (aliases := vars(x).get("aliases")):
         aliases.compute()
-    return x
+    return vars(x).get("became", x) if isinstance(x, Deferred) else x
 
 
 _computed_outside_graphs = outside_graphs(_computed)

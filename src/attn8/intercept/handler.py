@@ -23,7 +23,9 @@ from attn8.dispatch.record import note_decision, note_exact
 from attn8.spec.describe import Shape, describe
 from attn8.spec.method import Method
 from attn8.spec.problem import Problem
-from attn8.weights.multiply import Product, multiply
+from attn8.weights.convolve import Convolution
+from attn8.weights.multiply import Product
+from attn8.weights.products import run_either
 
 _NOT_TAKEN = "it does not take this call ({})"
 
@@ -128,9 +130,9 @@ class Handler:
 
         return execute(whole, self.method.backend, self.caller, run)
 
-    def multiply(self, product: Product) -> Tensor | None:
-        """A call of a linear layer."""
-        return multiply(product, self.method, self.caller)
+    def multiply(self, product: Product | Convolution) -> Tensor | None:
+        """A call of a linear layer or a convolution."""
+        return run_either(product, self.method, self.caller)
 
     def decline(self, reason: str, operands: tuple[Any, ...]) -> None:
         """For a call that no backend could run. One that was named refuses it."""

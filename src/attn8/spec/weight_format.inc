@@ -43,6 +43,12 @@ ATTN8_FIELD(live_outputs, int32_t)
 ATTN8_FIELD(noise, float)
 // Of the trellis, and zero at 8 bits.
 ATTN8_FIELD(states, int32_t)
+// Of a convolution: its outputs, and its kernel's sizes, which are zero for an axis that it lacks.
+// The matrix then has whole bands of those outputs for each tap in turn.
+ATTN8_FIELD(filters, int32_t)
+ATTN8_FIELD(depth, int32_t)
+ATTN8_FIELD(height, int32_t)
+ATTN8_FIELD(width, int32_t)
 #undef ATTN8_FIELD
 #endif
 

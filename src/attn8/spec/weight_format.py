@@ -1,6 +1,7 @@
 """The bytes of a coded weight, as weight_format.inc describes them to the C++ core too."""
 
 import functools
+import math
 import re
 import struct
 from importlib import resources
@@ -55,14 +56,31 @@ class Form(NamedTuple):
     transposed: bool = False  # Whether the weight's last axis is the outputs.
     centred: bool = False  # As a vocabulary head is.
     experts: int = 0  # Zero for a weight of two axes.
+    # Of a convolution, as in the header. Its matrix has a row for each tap and padded filter.
+    filters: int = 0
+    depth: int = 0
+    height: int = 0
+    width: int = 0
 
     @classmethod
     def of(cls, weight: Tensor, transposed: bool, centred: bool) -> "Form":
         outputs, inputs = weight.shape[-2:][:: -1 if transposed else 1]
         return cls(outputs, inputs, transposed, centred, len(weight) if weight.ndim == 3 else 0)
 
+    @classmethod
+    def of_convolution(cls, weight: Tensor) -> "Form":
+        filters, inputs, *window = weight.shape
+        rows = (filters + -filters % BAND) * math.prod(window)
+        return cls(rows, inputs, False, False, 0, filters, *[0] * (3 - len(window)), *window)  # type: ignore[arg-type]
+
+    def resized(self, weight: Tensor) -> "Form":
+        """The same kind of form, for this weight."""
+        return self.of_convolution(weight) if self.filters else self.of(weight, *self[2:4])
+
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.filters:
+            return self.filters, self.inputs, *filter(None, (self.depth, self.height, self.width))
         matrix = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
         return (self.experts, *matrix) if self.experts else matrix
 
@@ -139,4 +157,5 @@ def read_header(codes: Tensor, name: str = "this weight") -> tuple[int, Form]:
             f"{VERSION}; upgrade attn8"
         )
     flags = bool(fields["transposed"]), bool(fields["centred"])
-    return fields["version"], Form(fields["outputs"], fields["inputs"], *flags)
+    window = {x: fields[x] for x in Form._fields[-4:] if fields["version"] > 1}
+    return fields["version"], Form(fields["outputs"], fields["inputs"], *flags, **window)

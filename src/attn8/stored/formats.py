@@ -21,7 +21,8 @@ VERSIONS = {
     "tuning": 1,
     "gpu-verdict": 3,  # The first has only the speed-ups, and the second no failures.
     # The parts of a pickled model and estimator. `old_pickles` reads their earlier versions.
-    **dict.fromkeys(["policy", "installation", "patch", "old patch", "forward", "target"], 4),
+    **dict.fromkeys(["installation", "forward", "target"], 4),
+    **dict.fromkeys(["policy", "patch", "old patch"], 5),  # The fourth knew no convolutions.
     "estimator": 2,
 }
 
@@ -57,5 +58,6 @@ def _upgraded_cache(state: State) -> State:
 _MIGRATIONS: dict[str, Callable[[State], State]] = {
     "plan": _upgraded_plan,
     "cache": _upgraded_cache,
+    **dict.fromkeys(["policy", "patch", "old patch"], dict),  # What they lack has a default.
     "weight": dict,  # Only its codes differ, which `weights.format_1` opens.
 }

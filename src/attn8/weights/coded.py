@@ -113,7 +113,7 @@ class CodedWeight(Tensor):
         """If this is one whole matrix, whose outputs are its last axis where it is transposed."""
         form, order = self.form, -1 if transposed else 1
         strides = (1, form.outputs) if form.transposed else (form.inputs, 1)
-        if self.shape[::order] != form[:2] or self.stride()[::order] != strides:
+        if form.filters or self.shape[::order] != form[:2] or self.stride()[::order] != strides:
             return None
         if not form.experts:
             return self.codes
@@ -178,7 +178,7 @@ class CodedWeight(Tensor):
             rows = args[1] if args[0] == 0 else None
         else:
             rows = args[0] if name == "embedding" else args[0][0] if len(args[0]) == 1 else None
-        is_table = self.is_whole and not (self.form.experts or self.form.transposed)
+        is_table = self.is_whole and self.ndim == 2 and not self.form.transposed
         if not is_table or rows is None or rows.dtype not in (torch.int64, torch.int32):
             return None
         flat = rows.flatten().to(self.device)
@@ -236,7 +236,7 @@ class CodedWeight(Tensor):
             return self.around(
                 codes.clone() if codes is self.codes else codes, self.form, floats.dtype, None, own
             )
-        if (new := self.of(floats, Form.of(floats, *self.form[2:4]))) is None:
+        if (new := self.of(floats, self.form.resized(floats))) is None:
             raise ValueError(_NOT_FINITE)
         return new
 

@@ -1,5 +1,6 @@
 """Codes and decodes weights: natively on a CPU, and otherwise in plain PyTorch."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -33,6 +34,9 @@ def _is_native(codes: Tensor) -> bool:
 
 def matrices(weight: Tensor, form: Form) -> Tensor:
     """As [experts, outputs, inputs], even if there is only one."""
+    if form.filters:
+        taps = weight.detach().flatten(2).permute(2, 0, 1)
+        return pad(taps, (0, 0, 0, -form.filters % BAND)).reshape(1, -1, form.inputs)
     rows_first = (weight.mT if form.transposed else weight).detach()
     return rows_first if form.experts else rows_first[None]
 
@@ -114,7 +118,7 @@ def values_of(codes: Tensor) -> Tensor:
     """The whole numbers that codes stand for, as floats. Their third axis is a slice's words."""
     if codes.shape[2] == SLICE // 4:
         return codes.float().sub_(OFFSET)
-    return trellis.values_of(codes.flatten(1, 2)).unflatten(1, (-1, SLICE // 4))
+    return torch.unflatten(trellis.values_of(codes.flatten(1, 2)), 1, (-1, SLICE // 4))
 
 
 def run_sums(squares: Tensor) -> Tensor:
@@ -166,6 +170,9 @@ def decode(codes: Tensor, form: Form, dtype: torch.dtype, rows: Tensor | None = 
 def decode_whole(codes: Tensor, form: Form, dtype: torch.dtype) -> Tensor:
     """In the weight's own shape, and contiguous."""
     each = [decode(own, form, dtype) for own in form.split(codes)]
+    if form.filters:
+        taps = each[0].view(math.prod(form.shape[2:]), -1, form.inputs)[:, : form.filters]
+        return taps.permute(1, 2, 0).contiguous().view(form.shape)
     each = [x.mT for x in each] if form.transposed else each
     return torch.stack(each) if form.experts else each[0].contiguous()
 

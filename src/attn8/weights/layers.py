@@ -1,7 +1,7 @@
 """Which of a model's weights 8 bits suit, and why the others stay float."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,9 +13,12 @@ LINEAR = "linear"
 HEAD = "vocabulary head"
 TABLE = "token embeddings"
 OWN_CODE = "own code"  # Experts, and a Linear with a forward of its own.
+CONVOLUTION = "convolution"
+CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 # With fewer inputs or outputs, quantizing a token takes as long as multiplying it.
 _NARROWEST = 64
+_FEWEST_CHANNELS, _FEWEST_FILTERS = 32, 16  # Of a convolution, which pads them to 64 and 16.
 _SMALLEST_VOCABULARY = 8192  # Of a head that only its name shows.
 # By the name of its forward: whether a layer's weights are [in, out].
 _TRANSPOSED = {
@@ -52,6 +55,12 @@ def is_transposed_by(forward: Any) -> bool | None:
     return None if hasattr(forward, "__wrapped__") else _TRANSPOSED.get(name)
 
 
+def why_not_convolved(shape: Sequence[int], groups: int) -> str | None:
+    if groups > 1:
+        return "a depthwise or grouped convolution"
+    return "too narrow" if shape[1] < _FEWEST_CHANNELS or shape[0] < _FEWEST_FILTERS else None
+
+
 def uses(modules: Mapping[str, nn.Module], prefix: str = "") -> dict[str, Use | str]:
     """For each module that holds a matrix: its use, or why it stays float."""
     vocabularies = {id(x.weight) for x in modules.values() if isinstance(x, nn.Embedding)}
@@ -63,6 +72,10 @@ def uses(modules: Mapping[str, nn.Module], prefix: str = "") -> dict[str, Use | 
     def use_of(name: str, module: Any, matrices: dict[str, nn.Parameter]) -> Use | str:
         around, _, own = name.rpartition(".")
         parent, weight = modules.get(around), matrices.get("weight")
+        if isinstance(module, CONVOLUTIONS) and weight is not None:
+            return why_not_convolved(weight.shape, module.groups) or Use(CONVOLUTION)
+        if isinstance(module, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d):
+            return "a transposed convolution"
         matrices = {key: x for key, x in matrices.items() if min(x.shape[-2:]) >= _NARROWEST}
         stacks = tuple(key for key, x in matrices.items() if x.ndim == 3 and "bias" not in key)
         if stacks and "expert" in f"{own} {type(module).__name__}".lower():

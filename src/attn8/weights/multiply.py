@@ -14,6 +14,7 @@ from attn8.backends.cpu.backend import capsule
 from attn8.dispatch.caller import Caller
 from attn8.dispatch.decide import GRADIENTS, UNREMARKABLE, tracing_reason
 from attn8.dispatch.record import Call, note, recorders
+from attn8.images.pending import plain
 from attn8.spec.dtypes import DTYPE_NUMBERS, NUMBERED_DTYPES
 from attn8.spec.method import Method
 from attn8.spec.recipe import LINEAR_NOISE_LIMITS
@@ -43,15 +44,16 @@ UNNAMED = Caller()
 observers: dict[int, Callable[[Tensor], None]] = {}
 
 _library = torch.library.Library("attn8", "FRAGMENT")
-_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
+OPERATOR_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
 _REST = "int out_dtype, str precision, str? backend, Tensor? module"
 _library.define(
     f"linear(Tensor x, Tensor weight, Tensor? bias, bool transposed, {_REST}, bool is_head=False) "
     "-> Tensor",
-    tags=_TAGS,
+    tags=OPERATOR_TAGS,
 )
 _library.define(
-    f"coded_linear(Tensor x, Tensor codes, Tensor? bias, int[] form, {_REST}) -> Tensor", tags=_TAGS
+    f"coded_linear(Tensor x, Tensor codes, Tensor? bias, int[] form, {_REST}) -> Tensor",
+    tags=OPERATOR_TAGS,
 )
 
 
@@ -78,11 +80,11 @@ class _Checked(NamedTuple):
 def multiply(product: Product, method: Method, caller: Caller) -> Tensor | None:
     """The output, or None if the layer is to run itself."""
     x, weight, bias, transposed, is_head = product
-    traced = is_traced()
+    x, traced = plain(x), is_traced()
     if traced and type(weight) is CodedWeight and is_jit_tracing():  # It would save no numbers.
         raise RuntimeError("torch.jit.trace cannot hold a weight in 8 bits; use torch.export")
     reason = tracing_reason() if traced else None
-    if reason := reason or _why_out_of_reach(x, weight, bias, traced):
+    if reason := reason or why_out_of_reach(x, weight, bias, traced):
         if caller is not UNNAMED:
             caller.warn(reason)
         if not traced and recorders.open:
@@ -128,7 +130,7 @@ def _output_dtype(x: Tensor, weight: Tensor, bias: Any, transposed: bool) -> tor
     return x.dtype if x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype) else None
 
 
-def _why_out_of_reach(x: Tensor, weight: Tensor, bias: Tensor | None, traced: bool) -> str | None:
+def why_out_of_reach(x: Tensor, weight: Tensor, bias: Tensor | None, traced: bool) -> str | None:
     tensors = (x, weight) if bias is None else (x, weight, bias)
     for tensor in tensors:
         is_plain = type(tensor) in _PLAIN[: 2 + (tensor is weight)] or (traced and is_fake(tensor))
@@ -224,6 +226,10 @@ def exact(
     return out.to(dtype)
 
 
+def caller_of(tag: Tensor | None) -> Caller:
+    return _IN_GRAPHS if tag is None else Caller.of(tag)
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, about: Any, *rest: Any) -> Tensor:
     """Of both operators. `about` is the form of codes, or whether floats are transposed."""
     dtype_number, precision, backend, tag, *is_head = rest
@@ -231,8 +237,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, about: Any, *rest: A
     form = Form(*about) if isinstance(about, list) else Form.of(weight, about, any(is_head))
     if isinstance(about, list):  # An exported program may be older.
         weight = format_1.current(weight, form._replace(experts=0))
-    caller = _IN_GRAPHS if tag is None else Caller.of(tag)
-    out = _run(_Checked(x, weight, bias, form, dtype), Method(precision, backend), caller)
+    out = _run(_Checked(x, weight, bias, form, dtype), Method(precision, backend), caller_of(tag))
     return (exact(x, weight, bias, about, dtype) if out is None else out).contiguous()
 
 

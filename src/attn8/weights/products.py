@@ -8,14 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn8.dispatch.caller import Caller
+from attn8.images.pending import plain
 from attn8.spec.method import Method
 from attn8.torch_private import is_traced
 from attn8.weights.coded import CodedWeight, decoded
+from attn8.weights.convolve import Convolution, convolve
 from attn8.weights.multiply import UNNAMED, Product, multiply
 
-Multiply = Callable[[Product], Tensor | None]
+Multiply = Callable[[Product | Convolution], Tensor | None]
 
 _MATRIX_PRODUCTS = ("matmul", "__matmul__", "mm", "bmm")
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _GROUPED_PRODUCTS = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")
 
 
@@ -27,6 +31,14 @@ def run_product(
         given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
         if given.keys() <= {"input", "weight", "bias"} and is_a_weight(given.get("weight")):
             return run(Product(given["input"], given["weight"], given.get("bias")))
+    elif name in _CONVOLUTIONS:
+        given = dict(zip(Convolution._fields, args, strict=False)) | kwargs
+        if {"input", "weight"} <= given.keys() <= {*Convolution._fields}:
+            weight = given["weight"]
+            if is_a_weight(weight) and weight.ndim == _CONVOLUTIONS.index(name) + 3:
+                return run(Convolution(**given))
+    elif name == "convolution" and len(args) == 9 and is_a_weight(args[1]) and not args[6]:
+        return run(Convolution._make([*args[:6], args[8]]))
     elif name == "addmm" and len(args) == 3 and not kwargs and is_a_weight(args[2]):
         return run(Product(args[1], args[2], args[0], True))
     elif name in _MATRIX_PRODUCTS and len(args) == 2 and not kwargs and is_a_weight(args[1]):
@@ -55,6 +67,13 @@ def _one(run: Multiply, x: Tensor, weight: Tensor) -> Tensor:
     return x @ (weight if weight.requires_grad and torch.is_grad_enabled() else decoded(weight))
 
 
+def run_either(given: Product | Convolution, method: Method, caller: Caller) -> Tensor | None:
+    if isinstance(given, Convolution):
+        return convolve(given, method, caller)
+    return multiply(given, method, caller)
+
+
+# An operator's result must be a plain tensor.
 CodedWeight.run_product = functools.partial(
-    run_product, lambda x: type(x) is CodedWeight, lambda x: multiply(x, Method(), UNNAMED)
+    run_product, lambda x: type(x) is CodedWeight, lambda x: plain(run_either(x, Method(), UNNAMED))
 )

@@ -15,10 +15,12 @@ _SMALLEST_STEP = 1e-15  # The row of a smaller one may round to nothing.
 def checked_form(codes: Tensor, shape: torch.Size, name: str) -> tuple[int, Form]:
     """The version and form of the bytes. Raises unless they say that they have this shape."""
     version, form = read_header(codes, name)
-    if len(shape) == 3:
+    if len(shape) == 3 and not form.filters:
         form = form._replace(experts=shape[0])
     if form.shape != shape:
         raise ValueError(f"{name} has shape {form.shape}, and the model needs {tuple(shape)}")
+    if form.filters and form != Form.of_convolution(torch.empty(shape, device="meta")):
+        raise ValueError(f"{name} is damaged, in the header; copy or convert it again")
     return version, form
 
 

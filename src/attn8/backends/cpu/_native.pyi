@@ -98,6 +98,35 @@ def linear(
     noise_limit: float,
     threads: int,
 ) -> int: ...
+
+_Term = tuple[_Capsule, float, _Capsule | None, _Capsule | None, int]
+
+def convolution(
+    isa: str,
+    x: _Term,
+    is_doubled: bool,
+    codes: _Capsule,
+    bias: _Capsule | None,
+    windows: list[tuple[int, int, int, int]],
+    out: _Capsule,
+    unresolved: _Capsule,
+    noise_limit: float,
+    threads: int,
+) -> int: ...
+def combine_images(
+    isa: str, x: _Term, y: _Term | None, activation: int, out: _Capsule, threads: int
+) -> None: ...
+def group_norm(
+    isa: str,
+    x: _Term,
+    groups: int,
+    epsilon: float,
+    weight: _Capsule | None,
+    bias: _Capsule | None,
+    scales: _Capsule,
+    shifts: _Capsule,
+    threads: int,
+) -> None: ...
 def checksum(bytes: _Capsule, threads: int) -> int: ...
 
 class Reads:

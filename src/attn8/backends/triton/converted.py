@@ -63,14 +63,11 @@ class ConvertedPlan:
         parts = product.form.parts(
             torch.empty(len(product.weight), dtype=torch.uint8, device="meta")
         )
-        starts = (getattr(parts, x) for x in kernels.Stored._fields[:4])
+        named = (getattr(parts, x) for x in kernels.Stored._fields[:4])
+        starts = [x.storage_offset() * x.itemsize // 4 for x in named]
         self._constants = (
             constants(Layer(inputs, outputs, padded, depth, held, at_once, *tile[:2])),
-            constants(
-                kernels.Stored(
-                    *(x.storage_offset() * x.itemsize // 4 for x in starts), outer, inner
-                )
-            ),
+            constants(kernels.Stored._make([*starts, outer, inner])),
         )
         self._tables = _tables(outer, held, product.x.device)
         down = triton.cdiv(tokens, tile.tokens)

@@ -39,8 +39,10 @@ class _Name(str):
 class Attn8Config(Settings, QuantizationConfigMixin):  # type: ignore[misc]
     __doc__ = Settings.__doc__
 
-    def __init__(self, skip: Any = (), precision: str = "auto", bits: int = 8) -> None:
-        super().__init__(skip, precision, bits)
+    def __init__(
+        self, skip: Any = (), precision: str = "auto", bits: int = 8, convolutions: bool = False
+    ) -> None:
+        super().__init__(skip, precision, bits, convolutions)
         self.quant_method = _Name(METHOD)
 
     def to_diff_dict(self) -> dict[str, Any]:

@@ -42,8 +42,9 @@ def check(model: Any, run: Callable[..., Any], **apply_options: Any) -> Check:
     Args:
         run: Takes the model and returns its output: any nest of tensors, arrays, numbers and
             strings. It is called many times, without gradients and with the same random state.
-        apply_options: For ``apply``. With none, ``linear=True``, ``convert`` and a tolerance are
-            also tried where they could pay. With ``bits``, they are for ``convert``, and the job is
+        apply_options: For ``apply``. With none, ``linear=True``, ``convolutions=True``,
+            ``convert`` and a tolerance are also tried where they could pay.
+            With ``bits``, they are for ``convert``, and the job is
             the example of a model that needs one.
     """
     job, asked = Job(model, run), Line(apply_options, converts="bits" in apply_options)
@@ -120,14 +121,17 @@ class _Checker:
         found: list[Line] = []
         if shares.linear >= _LEAST_LINEAR_SHARE and suited_linear_layers(self._model):
             found.append(Line({"linear": True}))
-        is_converted = any(map(has_coded_weights, self._job.modules))
-        may_convert = found and networks(self._model) is None and not is_converted
-        is_long = shares.longest >= _FEWEST_SPARSE_TOKENS
         is_on_cpu = all(device.type == "cpu" for device in self._job.devices)
+        if is_on_cpu and shares.convolutions >= _LEAST_LINEAR_SHARE:
+            found.append(Line({"linear": True, "convolutions": True}))
+        is_converted = any(map(has_coded_weights, self._job.modules))
+        may_convert = networks(self._model) is None and not is_converted
+        converting = [Line(x.options, converts=True) for x in found[-1:] if may_convert]
+        is_long = shares.longest >= _FEWEST_SPARSE_TOKENS
         if is_on_cpu and is_long and shares.attention >= _LEAST_ATTENTION_SHARE:
             found += [Line(x.options | {"tolerance": _TOLERANCE}) for x in (Line({}), *found)]
         # First, since converting frees the codes that the other lines keep.
-        return [Line({"linear": True}, converts=True)] * bool(may_convert) + found
+        return converting + found
 
     def race(self) -> None:
         start = time.perf_counter()

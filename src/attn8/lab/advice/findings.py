@@ -70,7 +70,7 @@ class Trial:
 
     @property
     def is_active(self) -> bool:
-        return bool(self.calls.low_precision or self.calls.linear)
+        return bool(self.calls.low_precision or self.calls.linear or self.calls.convolutions)
 
     @property
     def is_open(self) -> bool:
@@ -157,6 +157,7 @@ class Check:
             calls = trial.calls
             replaced = f"{calls.low_precision} of {calls.low_precision + calls.exact} attention"
             replaced += f", {calls.linear} linear" if calls.linear else ""
+            replaced += f", {calls.convolutions} convolutions" if calls.convolutions else ""
             rows.append((
                 str(trial.line), _duration(usual / trial.ratio.value), str(trial.ratio),
                 _size(trial.weight_bytes), _percent(trial.drift), replaced,
@@ -168,6 +169,8 @@ class Check:
     def _remarks(self) -> list[str]:
         shown, (attention, linear, *_) = self._best or self._trials[0], self._shares
         remarks = [f"Attention takes {attention:.0%} of the time, and linear layers {linear:.0%}."]
+        if self._shares.convolutions:
+            remarks.append(f"Convolutions take {self._shares.convolutions:.0%}.")
         remarks += [f"{count} left exact: {why}." for why, count in shown.calls.reasons.items()]
         remarks += [f"Idle: {why}." for why in shown.idle_because if why not in shown.calls.reasons]
         return [*remarks, *self._notes]

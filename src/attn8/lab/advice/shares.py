@@ -1,4 +1,4 @@
-"""The shares of a job's time that go on attention and on linear layers."""
+"""The shares of a job's time that go on attention, linear layers and convolutions."""
 
 import contextlib
 import threading
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
@@ -26,15 +27,19 @@ class Shares(NamedTuple):
     seconds: float = 1.0  # Of the run that they are shares of.
     operations: int = 0
     longest: int = 0  # The most tokens that an attention call had, as both queries and keys.
+    convolutions: float = 0.0
 
     def of_a_run_that_takes(self, seconds: float) -> "Shares":
         """Watching has a cost for each operation, which a usual run does not have."""
         least = self.seconds - self.operations * _MOST_SECONDS_TO_WATCH
         total = max(
-            min(self.seconds, seconds), least, self.seconds * (self.attention + self.linear)
+            min(self.seconds, seconds),
+            least,
+            self.seconds * (self.attention + self.linear + self.convolutions),
         )
         growth = self.seconds / total
-        return Shares(growth * self.attention, growth * self.linear, total)
+        attention, linear = growth * self.attention, growth * self.linear
+        return Shares(attention, linear, total, convolutions=growth * self.convolutions)
 
 
 class _Clock(TorchFunctionMode):
@@ -42,7 +47,7 @@ class _Clock(TorchFunctionMode):
 
     def __init__(self, now: Callable[[], float]) -> None:
         super().__init__()
-        self.attention, self.linear = list[_Span](), list[_Span]()
+        self.attention, self.linear, self.convolutions = (list[_Span]() for _ in range(3))
         self.operations = self.longest = 0
         self.outermost: nn.Module | None = None  # The module that it was turned on for.
         self._now, self._has_softmax = now, False
@@ -57,7 +62,8 @@ class _Clock(TorchFunctionMode):
         name = meaning(func)[0]
         if name == "softmax" and self._scored_at is not None and args:
             self._has_softmax, self.longest = True, max(self.longest, min(args[0].shape[-2:]))
-        if not (func is builtin_sdpa or name == "linear" or name in PRODUCTS):
+        convolves = func in (torch.conv1d, torch.conv2d, torch.conv3d)
+        if not (func is builtin_sdpa or name == "linear" or name in PRODUCTS or convolves):
             return func(*args, **kwargs)
         start = self._now()
         result = func(*args, **kwargs)
@@ -66,6 +72,8 @@ class _Clock(TorchFunctionMode):
             self.attention.append((start, end))
             key = args[1] if len(args) > 1 else kwargs["key"]
             self.longest = max(self.longest, min(result.size(-2), key.size(-2)))
+        elif convolves:
+            self.convolutions.append((start, end))
         elif name == "linear":
             self.linear.append((start, end))
         elif scored_at is not None and self._has_softmax:
@@ -129,4 +137,5 @@ def measure_shares(
     attention = _length(spans)
     linear = _length(spans + [span for clock in clocks for span in clock.linear]) - attention
     operations, longest = sum(x.operations for x in clocks), max(x.longest for x in clocks)
-    return Shares(attention / total, linear / total, total, operations, longest)
+    convolutions = _length([span for clock in clocks for span in clock.convolutions]) / total
+    return Shares(attention / total, linear / total, total, operations, longest, convolutions)

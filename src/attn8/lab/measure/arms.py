@@ -29,14 +29,15 @@ from attn8.weights.mirror import Mirror
 PRECISIONS = ("auto", "int8", "int16", "fp8")
 LINEAR = "linear"  # auto, with linear=True.
 CONVERT = "convert"
+CONVOLUTIONS = "convolutions"  # convert, with convolutions=True.
 ONNX_INT8, OPENVINO_INT8 = "onnxruntime_int8", "openvino_int8"
 LLAMA_CPP, CTRANSLATE2 = "llama_cpp_q8", "ctranslate2_int8"
 MODEL_RUNTIMES = (ONNX_INT8, OPENVINO_INT8, LLAMA_CPP, CTRANSLATE2)
-OWN = (*PRECISIONS, LINEAR, CONVERT)
+OWN = (*PRECISIONS, LINEAR, CONVERT, CONVOLUTIONS)
 CACHES = {"cache8": 8, "cache4": 4}  # An Attn8Cache of those bits, in an otherwise plain model.
 FOR_MODELS = (*OWN, *ANYWHERE, *ON_GPUS)
 FOR_KERNELS = (*PRECISIONS, *ANYWHERE, *ON_GPUS, *RUNTIMES)
-FOR_BENCHMARKS = (*FOR_KERNELS, LINEAR, CONVERT, *MODEL_RUNTIMES)
+FOR_BENCHMARKS = (*FOR_KERNELS, LINEAR, CONVERT, CONVOLUTIONS, *MODEL_RUNTIMES)
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -56,6 +57,8 @@ def known_name(what: str, name: str, known: Iterable[str]) -> str:
 
 def own_options(arm: str) -> dict[str, Any] | None:
     """The options of `apply` that one of attn8's arms stands for. None for any other arm."""
+    if arm == CONVOLUTIONS:
+        return {"linear": True, "convolutions": True}
     if arm in OWN:
         return {"linear": True} if arm in (LINEAR, CONVERT) else {"precision": arm}
     parts = re.fullmatch(r"(linear\+)?tolerance=(.*)", arm)
@@ -138,8 +141,9 @@ class _PeerHandler(Observer):
 def run_as(model: Any, name: str, device: torch.device, **more: Any) -> None:
     """Runs the attention of a model or pipeline as this arm does. "sdpa" leaves it untouched."""
     if (options := own_options(name)) is not None:
-        (convert_on_trial if name == CONVERT else apply)(model, **options, **more)
-        if "linear" in options and name != CONVERT:
+        converts = name in (CONVERT, CONVOLUTIONS)
+        (convert_on_trial if converts else apply)(model, **options, **more)
+        if "linear" in options and not converts:
             _pack_ahead(model, device)
     elif name != "sdpa" and name not in CACHES:
         make = functools.partial(_PeerHandler, peer(name, device))
