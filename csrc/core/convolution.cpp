@@ -1,10 +1,10 @@
-// The threads share a band of rows at a time: they pack its pixels, multiply, and check.
+// A band of rows at a time: its pixels are packed and multiplied, and its outputs checked.
 #include "core/convolution.h"
 
 #include <atomic>
 #include <cmath>
 #include <cstring>
-#include <numeric>
+#include <span>
 #include <stdexcept>
 
 #include "core/buffer.h"
@@ -20,6 +20,7 @@ constexpr int64_t kMostCachedWeights = 1 << 19;
 // Where pixels are doubled, a tile is nearly square, so that most products serve four outputs.
 constexpr int kDoubledRows = 16, kDoubledColumns = 32;
 constexpr int kJobsPerThread = 4;
+constexpr int64_t kMostLinesAhead = 8;
 constexpr int64_t kPadding = -(int64_t{1} << 40);  // Any sum with it is negative.
 
 // The packed pixels of some rows. Slot 0 holds zeros.
@@ -72,7 +73,8 @@ class PackedRows {
 class Convolver {
  public:
   Convolver(const Kernel&, const Convolution&, Threads);
-  int64_t run();
+  // Of these rows of the output, which are counted over all items.
+  int64_t run(int64_t begin, int64_t end);
 
  private:
   int64_t source(int axis, int64_t output, int64_t tap) const;
@@ -80,7 +82,8 @@ class Convolver {
   void weigh_taps();
   void pack(int64_t first);
   void multiply();
-  void multiply_tile(int64_t first, int count, int first_filter, int last_filter);
+  void multiply_tile(int64_t first, int count, int first_filter, int last_filter,
+                     std::span<const char> ahead);
   int64_t finish();
 
   const Kernel& kernel_;
@@ -172,8 +175,8 @@ void Convolver::weigh_taps() {
   filters_.inverse_sizes = inverse_sizes_.data();
 }
 
-int64_t Convolver::run() {
-  const int64_t all = out_.sizes[kItem] * out_.sizes[kHeight], members = threads_.members();
+int64_t Convolver::run(int64_t begin, int64_t end) {
+  const int64_t all = end - begin, members = threads_.members();
   const int64_t row_bytes = out_.row_pixels() * out_.channels + in_.row_pixels() *
                                                                     in_.padded_channels() *
                                                                     call_.windows[kHeight].stride;
@@ -182,8 +185,8 @@ int64_t Convolver::run() {
                                                 ceil_div(kLargeTile * members, out_.row_pixels()));
   const int64_t each = is_doubled_ ? wanted : ceil_div(all, ceil_div(all, wanted));
   int64_t most = 0, unresolved = 0;
-  for (int64_t first = 0; first < all; first += each) {
-    const auto [low, high] = input_rows(first, std::min(all, first + each));
+  for (int64_t first = begin; first < end; first += each) {
+    const auto [low, high] = input_rows(first, std::min(end, first + each));
     most = std::max(most, (high - low) * in_.row_pixels());
   }
   if (most >= 1 << 30) throw std::invalid_argument("a row of this image is too long");
@@ -194,8 +197,8 @@ int64_t Convolver::run() {
     staged.resize(each * out_.row_pixels() * out_.padded_channels()), staged_ = staged.data();
   }
 
-  for (first_row_ = 0; first_row_ < all; first_row_ += each) {
-    rows_ = std::min(each, all - first_row_);
+  for (first_row_ = begin; first_row_ < end; first_row_ += each) {
+    rows_ = std::min(each, end - first_row_);
     const auto [low, high] = input_rows(first_row_, first_row_ + rows_);
     slots_[kHeight].clear();
     for (int64_t row = first_row_; row < first_row_ + rows_; ++row) {
@@ -247,19 +250,28 @@ void Convolver::multiply() {
   int64_t parts = std::min(panels, members == 1 ? 1 : ceil_div(members * kJobsPerThread, tiles));
   while (parts < panels && tiles * parts % members && tiles * parts < 4 * kJobsPerThread * members)
     ++parts;
+  // The next band's input comes from memory while this one is multiplied.
+  std::span<const char> ahead;
+  if (int count = std::min(packed_.last - packed_.first, in_.pixels() - packed_.last)) {
+    const Matrix next = in_.run(packed_.last, count);
+    if (next.row_stride == in_.channels * in_.channel_stride)
+      ahead = {next.data, size_t(count * next.row_stride)};
+  }
   run_jobs(threads_, tiles * parts, [&](int64_t job) {
     const auto pixel_at = [&](int64_t i) { return std::min(pixels, groups * i / tiles * group); };
     const auto filter_at = [&](int64_t i) {
       return std::min<int64_t>(out_.channels, panels * i / parts * kMaxPanel);
     };
     const int64_t own = job % tiles, part = job / tiles;
-    multiply_tile(pixel_at(own), pixel_at(own + 1) - pixel_at(own), filter_at(part),
-                  filter_at(part + 1));
+    multiply_tile(
+        pixel_at(own), pixel_at(own + 1) - pixel_at(own), filter_at(part), filter_at(part + 1),
+        ahead.subspan(ahead.size() / (tiles * parts) * job, ahead.size() / (tiles * parts)));
   });
 }
 
 // A tile's pixels are counted strip by strip. Unless pixels are doubled, the band is one strip.
-void Convolver::multiply_tile(int64_t first, int count, int first_filter, int last_filter) {
+void Convolver::multiply_tile(int64_t first, int count, int first_filter, int last_filter,
+                              std::span<const char> ahead) {
   struct Scratch {
     Buffer<TapPixel> reads;
     Buffer<char*> outs;
@@ -335,13 +347,15 @@ void Convolver::multiply_tile(int64_t first, int count, int first_filter, int la
   for (int i = 0; first_filter == 0 && i < count; ++i)
     noises_[scratch.places.data()[i]] = noises[i] / 12;
 
+  const int64_t turns = std::max(1, used / group) * ceil_div(last_filter - first_filter, kMaxPanel);
+  const int lines = std::min(kMostLinesAhead, ceil_div(ahead.size() / 64, turns));
   const FloatMode mode(Subnormals::kFlush);
   kernel_.claim_registers();
   kernel_.linear.multiply_patches({&call_.codes, pixels, taps_, is_doubled_ ? kMostTargets : 1,
                                    reads, scratch.tap_starts.data(), count, scratch.outs.data(),
                                    staged_ ? Dtype::kFloat32 : out_.dtype, first_filter,
-                                   last_filter, bias_.data(), scratch.totals.data(),
-                                   scratch.work.data()});
+                                   last_filter, bias_.data(), scratch.totals.data(), ahead.data(),
+                                   lines, scratch.work.data()});
   kernel_.release_registers();
 }
 
@@ -388,8 +402,18 @@ int64_t run_convolution(const Kernel& kernel, const Convolution& call, Threads t
       call.codes.inputs != call.in.channels || call.in.sizes[kItem] != call.out.sizes[kItem]) {
     throw std::invalid_argument("a tensor does not fit the weights of its convolution");
   }
-  int64_t unresolved;
-  keep_together(threads, [&](Threads team) { unresolved = Convolver(kernel, call, team).run(); });
+  const int64_t all = call.out.sizes[kItem] * call.out.sizes[kHeight], members = threads.members();
+  const Window& window = call.windows[kHeight];
+  std::atomic<int64_t> unresolved = 0;
+  const auto run = [&](int64_t part, int64_t parts, Threads own) {
+    unresolved += Convolver(kernel, call, own).run(all * part / parts, all * (part + 1) / parts);
+  };
+  // Rows of a thread's own never leave its cache, but it reads all the weights and packs a halo.
+  if (call.out.pixels() >= kLargeTile * members && all >= members * window.taps * window.dilation) {
+    run_tasks(threads, members, [&](int64_t part, Threads own) { run(part, members, own); });
+  } else {
+    keep_together(threads, [&](Threads team) { run(0, 1, team); });
+  }
   return unresolved;
 }
 

@@ -10,6 +10,14 @@ namespace {
 
 constexpr int64_t kFloatsPerJob = 1 << 16;
 
+// Each thread takes the same part of an image as in a convolution, so it is still in its cache.
+void run_in_parts(Threads threads, int64_t count, Job job) {
+  const int64_t parts = std::min<int64_t>(count, threads.members());
+  run_jobs(threads, parts, [&](int64_t part) {
+    for (int64_t i = count * part / parts; i < count * (part + 1) / parts; ++i) job(i);
+  });
+}
+
 }  // namespace
 
 int Image::padded_channels() const { return round_up(channels, kSlice); }
@@ -43,7 +51,7 @@ void combine(const Kernel& kernel, const Image& image, const Image* other, Activ
   const int padded = image.padded_channels();
   const int chunk = std::max({image.chunk(), out.chunk(), other ? other->chunk() : 0});
   const int64_t each = round_up(ceil_div(kFloatsPerJob, padded), chunk);
-  run_jobs(threads, ceil_div(image.pixels(), each), [&](int64_t job) {
+  run_in_parts(threads, ceil_div(image.pixels(), each), [&](int64_t job) {
     float *const rows = thread_pixels(image, chunk), *const more = thread_pixels(image, chunk, 1);
     const int64_t last = std::min(image.pixels(), (job + 1) * each);
     for (int64_t pixel = job * each; pixel < last;) {
@@ -69,7 +77,8 @@ void group_moments(const Kernel& kernel, const Image& image, int groups, float e
   const int padded = image.padded_channels(), chunk = image.chunk(),
             width = image.channels / groups;
   const int64_t pixels = image.item_pixels(), items = image.sizes[kItem];
-  const int64_t each = std::min<int64_t>(kMostPixels, round_up(ceil_div(kFloatsPerJob, padded), chunk));
+  const int64_t each =
+      std::min<int64_t>(kMostPixels, round_up(ceil_div(kFloatsPerJob, padded), chunk));
   const int64_t parts = ceil_div(pixels, each);
   struct Moments {
     double mean = 0, squares = 0, count = 0;  // The squares are around the mean.
@@ -80,7 +89,7 @@ void group_moments(const Kernel& kernel, const Image& image, int groups, float e
     }
   };
   std::vector<Moments> found(items * parts * groups);
-  run_jobs(threads, items * parts, [&](int64_t job) {
+  run_in_parts(threads, items * parts, [&](int64_t job) {
     const int64_t item = job / parts, first = item * pixels + job % parts * each;
     const int64_t last = std::min(first + each, (item + 1) * pixels);
     float *const rows = thread_pixels(image, chunk), *const pivot = thread_pixels(image, 3, 1);

@@ -10,25 +10,21 @@ namespace {
 
 // Scales the sums of one pixel, and adds them to each of its targets.
 template <int kVectors>
-[[gnu::always_inline]] inline void add_to_targets(const PatchBlock& block, const TapPixel& read,
-                                                  const float* steps, auto sums_of) {
-  const float step = block.pixels.steps[read.slot];
-  float* const totals = block.totals;
-  const int targets = block.targets;
+[[gnu::always_inline]] inline void add_to_targets(float* totals, const TapPixel& read, int targets,
+                                                  float step, const float* steps, auto sums_of) {
   Floats values[kVectors];
   unrolled<kVectors>([&](auto v) __attribute__((always_inline)) {
     values[v] = to_floats(sums_of(v)) * load(steps + v * kLanes);
   });
-  int target = 0;
-  do {
+  for (int target = 0; target < targets; ++target) {
     float* const to = totals + read.targets[target] * kPanel;
     unrolled<kVectors>([&](auto v) __attribute__((always_inline)) {
       store(to + v * kLanes, load(to + v * kLanes) + values[v] * step);
     });
-  } while (++target < targets);
+  }
 }
 
-template <class C, int kVectors>
+template <class C, int kVectors, int kTargets>
 [[gnu::noinline]] void multiply_pixels(const PatchBlock& block, const ProductTile& given,
                                        const TapPixel* reads, const float* steps) {
   using Sums = typename C::Sums;
@@ -65,8 +61,11 @@ template <class C, int kVectors>
       word += 4;
     }
   } while (word < uint64_t(tile.slices) * kSliceWords);
+  float* const to = block.totals;
+  const float* const pixel_steps = block.pixels.steps;
   unrolled<kTileRows>([&](auto r) __attribute__((always_inline)) {
-    add_to_targets<kVectors>(block, reads[r], steps, [&](int v) { return totals[r][v]; });
+    add_to_targets<kVectors>(to, reads[r], kTargets, pixel_steps[reads[r].slot], steps,
+                             [&](int v) { return totals[r][v]; });
   });
 }
 
@@ -85,15 +84,39 @@ void multiply_gathered(const PatchBlock& block, ProductTile tile, const TapPixel
   tile.words = words, tile.sums = block.work, tile.is_first = true;
   C::template multiply_group<false>(tile, kGroup);
   for (int r = 0; r < kGroup; ++r) {
-    add_to_targets<kPanelVectors>(block, reads[r], steps, [&](int v) {
-      return Ints(Words(load(tile.sums + r * kPanel + v * kLanes)) +
-                  block.pixels.starts[reads[r].slot]);
-    });
+    add_to_targets<kPanelVectors>(block.totals, reads[r], block.targets,
+                                  block.pixels.steps[reads[r].slot], steps, [&](int v) {
+                                    return Ints(Words(load(tile.sums + r * kPanel + v * kLanes)) +
+                                                block.pixels.starts[reads[r].slot]);
+                                  });
   }
 }
 
+// Writes these pixels of a panel, and starts their totals for the next.
+inline void finish_pixels(const PatchBlock& block, int first, int pixel, int end) {
+  const int outputs = std::min(kPanel, block.last - first);
+  Floats biases[kPanelVectors];
+  for (int v = 0; v < kPanelVectors; ++v)
+    biases[v] = load(block.bias + first + kPanel + v * kLanes);
+  float* totals = block.totals + pixel * kPanel;
+  char* const* const outs = block.outs;
+  with_float_type(block.dtype, [&]<Dtype kDtype>() __attribute__((always_inline)) {
+    for (; pixel < end; ++pixel, totals += kPanel) {
+      char* const to = outs[pixel] + first * size_of(kDtype);
+      if (outputs < kPanel) write_row(totals, outputs, {to, kDtype});
+      unrolled<kPanelVectors>([&](auto v) __attribute__((always_inline)) {
+        if (outputs == kPanel)
+          encode<kDtype>(to + v * kLanes * size_of(kDtype), load(totals + v * kLanes));
+        store(totals + v * kLanes, biases[v]);
+      });
+    }
+  });
+}
+
+// The last tap writes each pixel once it is done, so that those stores overlap the products.
 template <class C>
-void multiply_tap(const PatchBlock& block, int tap, int first, const int32_t* next) {
+void multiply_tap(const PatchBlock& block, int tap, int first, const int32_t* next,
+                  uintptr_t& fetched) {
   constexpr int kGroup = C::kLinearGroup;
   const CodedMatrix& weights = *block.weights;
   const int outputs = std::min(kPanel, block.last - first);
@@ -108,50 +131,44 @@ void multiply_tap(const PatchBlock& block, int tap, int first, const int32_t* ne
     store(steps + c, load(weights.steps + row + (c < outputs ? c : 0)));
   const int groups = (block.tap_starts[tap + 1] - block.tap_starts[tap]) / kGroup;
   const int turns = std::max(1, groups / kPanelBands), share = band_bytes / turns;
+  const bool is_last = tap + 1 == block.taps;
   tile.ahead_step = ceil_div(4 * kBand * kFewestGroups / kPanelBands, turns);
+  int done = 0;
   for (int g = 0; g < groups; ++g) {
     const TapPixel* const reads = block.reads + block.tap_starts[tap] + g * kGroup;
     tile.ahead = reinterpret_cast<uintptr_t>(next) + g % kPanelBands * band_bytes +
                  std::min(g / kPanelBands, turns - 1) * share;
-    // The last tap fetches where the outputs will go.
-    for (int i = g * kGroup; tap + 1 == block.taps && i < std::min(block.count, (g + 1) * kGroup);
-         ++i) {
-      for (int c = 0; c < outputs * size_of(block.dtype); c += 64)
-        prefetch_address(block.outs[i], first * size_of(block.dtype) + c);
-    }
+    for (int i = 0; i < block.ahead_lines; ++i, fetched += 64)
+      prefetch_address<kSecondCache>(block.ahead, fetched);
     if constexpr (C::kMatrixUnit) {
       multiply_gathered<C>(block, tile, reads, steps);
+    } else if (block.targets > 1) {
+      multiply_pixels<C, kPanelVectors, kMostTargets>(block, tile, reads, steps);
     } else if (kPanelBands > 1 && outputs <= kPanel / 2) {
-      multiply_pixels<C, kPanelVectors / (kPanelBands > 1 ? 2 : 1)>(block, tile, reads, steps);
+      multiply_pixels<C, kPanelVectors / (kPanelBands > 1 ? 2 : 1), 1>(block, tile, reads, steps);
     } else {
-      multiply_pixels<C, kPanelVectors>(block, tile, reads, steps);
+      multiply_pixels<C, kPanelVectors, 1>(block, tile, reads, steps);
+    }
+    if (is_last && g + 1 < groups) {
+      const int end = reads[kGroup].targets[0];
+      finish_pixels(block, first, std::exchange(done, end), end);
     }
   }
+  if (is_last) finish_pixels(block, first, done, block.count);
 }
 
 template <class C>
 void multiply_patches(const PatchBlock& block) {
   const int64_t tap_rows = block.weights->outputs / block.taps;
-  float* const totals = block.totals;
+  for (int i = 0; i <= block.count; ++i)
+    std::memcpy(block.totals + i * kPanel, block.bias + block.first, kPanel * sizeof(float));
+  uintptr_t fetched = 0;
   for (int first = block.first; first < block.last; first += kPanel) {
-    for (int c = 0; c < kPanel; c += kLanes) {
-      const Floats bias = load(block.bias + first + c);
-      for (int i = 0; i <= block.count; ++i) store(totals + i * kPanel + c, bias);
-    }
     const int later = first + kPanel < block.last ? first + kPanel : block.first;
     for (int tap = 0; tap < block.taps; ++tap) {
       const int64_t next = tap + 1 < block.taps ? (tap + 1) * tap_rows + first : later;
-      multiply_tap<C>(block, tap, first, block.weights->row(next));
+      multiply_tap<C>(block, tap, first, block.weights->row(next), fetched);
     }
-    const int outputs = std::min(kPanel, block.last - first);
-    with_float_type(block.dtype, [&]<Dtype kDtype>() {
-      for (int i = 0; i < block.count; ++i) {
-        char* const to = block.outs[i] + first * size_of(kDtype);
-        if (outputs < kPanel) write_row(totals + i * kPanel, outputs, {to, kDtype});
-        for (int c = 0; outputs == kPanel && c < kPanel; c += kLanes)
-          encode<kDtype>(to + c * size_of(kDtype), load(totals + i * kPanel + c));
-      }
-    });
   }
 }
 

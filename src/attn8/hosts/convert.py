@@ -65,7 +65,7 @@ def _form_of(
     if type(weight) not in (nn.Parameter, CodedWeight) or weight.dtype not in DTYPES:
         return "not of float32, bfloat16 or float16"
     if is_convolution:
-        return Form.of_convolution(weight)
+        return Form.of_convolution(weight.shape)
     return Form.of(weight, use.transposed, use.kind == layers.HEAD)
 
 

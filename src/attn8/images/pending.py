@@ -5,16 +5,16 @@ that no rule covers turns it into a plain tensor with the host's strides, as doe
 outermost module's call.
 """
 
-import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import interpolate, pad
 
+from attn8.images import memory
 from attn8.images.terms import Activation, Term, strides_of, write
 from attn8.spec.stand_in import NEED_NO_VALUES, StandIn
 from attn8.torch_private import (
@@ -24,11 +24,8 @@ from attn8.torch_private import (
     subclasses_disabled,
     take_over,
     tree_map,
-    users_of,
     without_dispatch_modes,
 )
-
-_FEWEST_REUSED_BYTES = 1 << 18
 
 # By torch's function. Each takes its arguments, and may return None to decline.
 RULES: dict[Any, Callable[..., Any]] = {}
@@ -38,6 +35,11 @@ class Value(NamedTuple):
     terms: tuple[Term, ...]  # One, or two that are added.
     activation: Activation = Activation.NONE  # Of their sum.
     is_doubled: bool = False  # Whether each pixel stands for two by two.
+    margins: tuple[int, ...] = ()  # Of zeros, as `pad` takes them, for every axis of the pixels.
+
+    @property
+    def is_resized(self) -> bool:
+        return self.is_doubled or bool(self.margins)
 
 
 class Scope:
@@ -46,26 +48,12 @@ class Scope:
     def __init__(self) -> None:
         self.living = weakref.WeakValueDictionary[int, Pending]()
         self.lock = threading.RLock()
-        self._memory: list[Tensor] = []
-
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """With its channels last. Fresh pages would cost more than filling them does."""
-        count, strides = math.prod(shape), strides_of(shape, True)
-        if count * dtype.itemsize < _FEWEST_REUSED_BYTES:
-            return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-        with self.lock:
-            free = [x for x in self._memory if users_of(x)[0] == 1]
-            found = next((x for x in free if len(x) == count and x.dtype == dtype), None)
-            if found is None:
-                self._memory = [x for x in self._memory if users_of(x)[0] > 1]
-                del free
-                self._memory.append(found := torch.empty(count, dtype=dtype, device="cpu"))
-            return found.as_strided(shape, strides)
 
     def close(self) -> None:
-        self._memory.clear()
+        memory.release()
         for x in list(self.living.values()):
             plain(x)
+        memory.release()
 
 
 class _Thread(threading.local):
@@ -87,6 +75,9 @@ class Pending(StandIn):
     is_last: bool  # Whether the host would have its channels last.
     scope: Scope
     in_inference: bool
+    # A slice and its base become plain together, so that a write to one reaches the other.
+    base: "tuple[Pending, Any] | None" = None  # With the index.
+    slices: "tuple[weakref.ref[Pending], ...]" = ()
 
     @classmethod
     def of(cls, value: Value, is_last: bool, scope: Scope) -> "Pending":
@@ -94,31 +85,38 @@ class Pending(StandIn):
         shape = image.shape
         if value.is_doubled:
             shape = torch.Size([*shape[:-2], 2 * shape[-2], 2 * shape[-1]])
+        if value.margins:
+            more = [*map(sum, zip(value.margins[::2], value.margins[1::2], strict=True)), 0, 0]
+            shape = torch.Size(map(sum, zip(shape, more[::-1], strict=True)))
         self: Pending = cls(shape, image)
         self.value, self.is_last, self.scope = value, is_last, scope
         self.in_inference, scope.living[id(self)] = torch.is_inference_mode_enabled(), self
         return self
 
-    def with_value(self, value: Value, in_place: bool = False) -> "Pending":
+    def with_value(self, value: Value, in_place: bool = False) -> "Pending | None":
+        """None for a write that another tensor would have to see."""
         if not in_place:
             return self.of(value, self.is_last, self.scope)
+        if self.base or any(x() is not None for x in self.slices):
+            return None
         self.value = value
         return self
 
     def image(self) -> Tensor:
         """Its numbers, with the channels last. Nobody may write to them."""
-        terms, activation, is_doubled = self.value
+        terms, activation, is_doubled, margins = self.value
         image = terms[0].image
         if len(terms) > 1 or not terms[0].is_plain:
-            image = write(self.scope.empty(image.shape, image.dtype), terms, activation)
+            image = write(memory.empty(image.shape, image.dtype), terms, activation)
         if is_doubled:
             image = interpolate(image, scale_factor=[1.0] * (image.ndim - 4) + [2.0, 2.0])
+        image = pad(image, margins) if margins else image
         self.value = Value((Term(image),))
         return image
 
     def term(self, may_activate: bool = True) -> Term:
-        terms, _, is_doubled = self.value
-        if len(terms) > 1 or is_doubled or (terms[0].activation and not may_activate):
+        terms = self.value.terms
+        if len(terms) > 1 or self.value.is_resized or (terms[0].activation and not may_activate):
             return Term(self.image())
         return terms[0]
 
@@ -148,15 +146,24 @@ def _plain(x: Any) -> Any:
     if (scope := vars(x).get("scope")) is None:
         return vars(x).get("became", x)
     with scope.lock, functions_disabled():
-        if type(x) is Pending:  # Another thread may have been first.
+        if type(x) is Pending and x.base:  # Another thread may have been first.
+            _plain(x.base[0])
+        elif type(x) is Pending:
             with torch.inference_mode(x.in_inference), torch.no_grad(), without_dispatch_modes():
-                if x.value.is_doubled:
+                if x.value.is_resized:
                     x.image()
-                terms, activation, _ = x.value
+                terms, activation, *_ = x.value
                 out = terms[0].image.new_empty_strided(x.shape, strides_of(x.shape, x.is_last))
-                take_over(x, write(out, terms, activation))
-                del scope.living[id(x)]
+                _become(x, write(out, terms, activation))
     return x
+
+
+def _become(x: Any, result: Tensor) -> None:
+    slices, living = [y for reference in x.slices if (y := reference()) is not None], x.scope.living
+    take_over(x, result)
+    del living[id(x)]
+    for y in slices:
+        _become(y, result[y.base[1]])
 
 
 _plain_outside_graphs = outside_graphs(_plain)

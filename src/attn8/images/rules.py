@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from attn8.images import memory
 from attn8.images.pending import RULES, Pending, Value
-from attn8.images.terms import Activation, Term, has_channels_last, strides_of, write
+from attn8.images.terms import Activation, Term, has_channels_last, write
 from attn8.spec.weight_format import DTYPES
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -37,7 +39,7 @@ def _fit_channels(x: Any, *vectors: Any) -> bool:
     )
 
 
-def _replaced(x: Pending, term: Term, in_place: bool = False) -> Pending:
+def _replaced(x: Pending, term: Term, in_place: bool = False) -> Pending | None:
     return x.with_value(Value((term,)), in_place)
 
 
@@ -102,7 +104,7 @@ def _cast(x: Any, dtype: Any = None, *rest: Any, **more: Any) -> Any:
 
 @_rule(Tensor.contiguous)
 def _contiguous(x: Pending, **more: Any) -> Any:
-    if more or x.numel() == len(x) * x.shape[1]:
+    if more or x.base or x.numel() == len(x) * x.shape[1]:
         return None
     return Pending.of(x.value, False, x.scope) if x.is_last else x
 
@@ -153,33 +155,63 @@ def _add(*args: Any, in_place: bool = False, **more: Any) -> Any:
         return x.with_value(Value((x.term(), y.term())), in_place)
     # The result has the first one's strides. The other may be written to, so the sum cannot wait.
     is_last = x.is_last if x is args[0] else has_channels_last(y)
-    if x is not args[0] and [*y.stride()] != strides_of(y.shape, is_last):
+    if x is not args[0] and not (y.movedim(1, -1) if is_last else y).is_contiguous():
         return None
-    total = Value((Term(write(x.scope.empty(x.shape, x.dtype), [x.term(), Term(y.detach())])),))
+    total = Value((Term(write(memory.empty(x.shape, x.dtype), [x.term(), Term(y.detach())])),))
     return x.with_value(total, True) if in_place else Pending.of(total, is_last, x.scope)
 
 
 @_rule(torch.cat)
 def _cat(parts: Any = (), dim: int = 0, *rest: Any, **more: Any) -> Any:
-    """Along the channels, as a UNet's skipped connections are."""
     x: Any = next((y for y in parts if type(y) is Pending), None)
-    if dim != 1 or rest or more or x is None:
+    if rest or more or x is None or type(dim) is not int or not 0 <= dim < x.ndim:
         return None
+    shape = [*x.shape]
     for y in parts:
-        is_alike = (y.ndim, y.dtype, y.shape[:1], y.shape[2:]) == (
-            x.ndim,
-            x.dtype,
-            x.shape[:1],
-            x.shape[2:],
-        )
-        if not (is_alike and y.numel() and (type(y) is Pending or _is_dense(y))):
+        if not (type(y) is Pending or _is_dense(y)) or y.ndim != x.ndim or not y.numel():
             return None
-    widths = [y.shape[1] for y in parts]
-    out = x.scope.empty((len(x), sum(widths), *x.shape[2:]), x.dtype)
-    for y, to in zip(parts, out.split(widths, 1), strict=True):
+        shape[dim] = y.shape[dim]
+        if (y.dtype, [*y.shape]) != (x.dtype, shape):
+            return None
+    widths = [y.shape[dim] for y in parts]
+    shape[dim] = sum(widths)
+    out = memory.empty(shape, x.dtype)
+    for y, to in zip(parts, out.split(widths, dim), strict=True):
         write(to, [y.term() if type(y) is Pending else Term(y.detach())])
     is_last = all(y.is_last if type(y) is Pending else has_channels_last(y) for y in parts)
     return Pending.of(Value((Term(out),)), is_last, x.scope)
+
+
+@_rule(Tensor.__getitem__)
+def _slice(x: Any, index: Any) -> Any:
+    """Of some pixels, as a video decoder keeps its last frames."""
+    if type(x) is not Pending or type(index) is not tuple or {*map(type, index)} != {slice}:
+        return None
+    bounds = {type(y) for each in index for y in (each.start, each.stop, each.step)}
+    if not bounds <= {int, type(None)} or index[:2] != (slice(None),) * 2:
+        return None
+    term = x.term()
+    if not (image := term.image[index]).numel():
+        return None
+    part = Pending.of(Value((term._replace(image=image),)), x.is_last, x.scope)
+    part.base, x.slices = (x, index), (*x.slices, weakref.ref(part))
+    return part
+
+
+@_rule(Tensor.clone)
+def _clone(x: Pending, **more: Any) -> Any:
+    if x.base and not more:  # It must not keep all of its base's memory.
+        return _replaced(x, Term(write(memory.empty(x.shape, x.dtype), [x.term()])))
+    return None if more else x.with_value(x.value)
+
+
+@_rule(functional.pad)
+def _pad(x: Pending, pad: Any, mode: str, value: Any) -> Any:
+    missing = 2 * (x.ndim - 2) - len(pad)
+    is_plain = missing >= 0 and missing % 2 == 0 and all(type(n) is int and n >= 0 for n in pad)
+    if mode != "constant" or value or not is_plain:
+        return with_channels_last(functional.pad, x, pad, mode, value)
+    return x.with_value(Value((x.term(),), margins=(*pad, *[0] * missing) if any(pad) else ()))
 
 
 @_rule(functional.interpolate)
@@ -204,5 +236,5 @@ def with_channels_last(function: Any, x: Any = None, *args: Any, **kwargs: Any) 
     return _replaced(x, Term(out)) if _is_dense(out) and out.numel() else None
 
 
-for _each in (functional.max_pool2d, functional.avg_pool2d, functional.pad):
+for _each in (functional.max_pool2d, functional.avg_pool2d):
     RULES[_each] = functools.partial(with_channels_last, _each)

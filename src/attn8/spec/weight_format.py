@@ -4,6 +4,7 @@ import functools
 import math
 import re
 import struct
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -68,14 +69,14 @@ class Form(NamedTuple):
         return cls(outputs, inputs, transposed, centred, len(weight) if weight.ndim == 3 else 0)
 
     @classmethod
-    def of_convolution(cls, weight: Tensor) -> "Form":
-        filters, inputs, *window = weight.shape
+    def of_convolution(cls, shape: Sequence[int]) -> "Form":
+        filters, inputs, *window = shape
         rows = (filters + -filters % BAND) * math.prod(window)
         return cls(rows, inputs, False, False, 0, filters, *[0] * (3 - len(window)), *window)  # type: ignore[arg-type]
 
     def resized(self, weight: Tensor) -> "Form":
         """The same kind of form, for this weight."""
-        return self.of_convolution(weight) if self.filters else self.of(weight, *self[2:4])
+        return self.of_convolution(weight.shape) if self.filters else self.of(weight, *self[2:4])
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Runs one call of a convolution, eagerly or as an operator."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -12,7 +13,10 @@ from attn8.backends.cpu.backend import capsule
 from attn8.dispatch.caller import Caller
 from attn8.dispatch.decide import UNREMARKABLE, tracing_reason
 from attn8.dispatch.record import Call, note, recorders
-from attn8.images import rules  # noqa: F401  They register themselves.
+from attn8.images import (
+    memory,
+    rules,  # noqa: F401  They register themselves.
+)
 from attn8.images.pending import Pending, Value, open_scope, plain
 from attn8.images.terms import Term, has_channels_last, strides_of
 from attn8.spec.dtypes import DTYPE_NUMBERS, NUMBERED_DTYPES
@@ -79,12 +83,8 @@ class _Checked(NamedTuple):
     bias: Tensor | None
     form: Form
     windows: list[Window]
+    shape: tuple[int, ...]  # Of the output.
     dtype: torch.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        sizes = [x.outputs(size) for x, size in zip(self.windows, self.x.shape[2:], strict=True)]
-        return self.x.shape[0], self.form.filters, *sizes
 
     @property
     def is_last(self) -> bool:
@@ -134,41 +134,58 @@ def convolve(given: Convolution, method: Method, caller: Caller) -> Tensor | Non
 
 
 def _checked(given: Convolution) -> _Checked | None:
-    x, weight, bias, stride, padding, dilation, groups = given
-    axes, dtype = weight.ndim - 2, x.dtype
-    if x.ndim != weight.ndim or not 1 <= axes <= 3 or x.shape[1] != weight.shape[1] * groups:
-        return None
+    x, weight, bias, *rest, groups = given
+    dtype, filters = x.dtype, weight.shape
     if torch.is_autocast_enabled("cpu") and {dtype, weight.dtype} <= {*DTYPES}:
         dtype = torch.get_autocast_dtype("cpu")
     elif weight.dtype != dtype or (bias is not None and bias.dtype != dtype):
         return None
-    if bias is not None and (bias.shape != weight.shape[:1] or not bias.is_cpu):
+    if bias is not None and (bias.shape != filters[:1] or not bias.is_cpu):
         return None
-    is_same = padding == "same"
+    sizes = x.shape, filters, *(tuple(y) if isinstance(y, list) else y for y in rest), groups
+    found = _geometry(*sizes) if is_traced() else _known_geometry(*sizes)
+    is_whole = found is not None and dtype in DTYPES and weight.is_cpu
+    return _Checked(x, weight, bias, *found, dtype) if is_whole else None  # type: ignore[misc]
+
+
+def _geometry(
+    shape: Any, filters: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> tuple[Form, list[Window], tuple[int, ...]] | None:
+    axes, is_same = len(filters) - 2, padding == "same"
+    if len(shape) != len(filters) or not 1 <= axes <= 3 or shape[1] != filters[1] * groups:
+        return None
     each = [
-        [*y] * (axes if len(y) == 1 else 1) if isinstance(y, list | tuple) else [y] * axes
+        [*y] * (axes if len(y) == 1 else 1) if isinstance(y, tuple) else [y] * axes
         for y in (stride, 0 if is_same or padding == "valid" else padding, dilation)
     ]
     if not all(len(y) == axes and all(type(z) is int for z in y) for y in each):
         return None
     windows = []
-    for taps, step, margin, gap in zip(weight.shape[2:], *each, strict=True):
+    for taps, step, margin, gap in zip(filters[2:], *each, strict=True):
         total = gap * (taps - 1) if is_same else 2 * margin
         if min(step, gap, taps) < 1 or total < 0 or (is_same and step > 1):
             return None
         windows.append(Window(taps, step, total // 2, total - total // 2, gap))
-    call = _Checked(x, weight, bias, Form.of_convolution(weight), windows, dtype)
-    is_whole = dtype in DTYPES and weight.is_cpu and x.numel() and all(n > 0 for n in call.shape)
-    return call if is_whole else None
+    out = _output_shape(shape, filters[0], windows)
+    return (
+        (Form.of_convolution(filters), windows, out) if all(n > 0 for n in (*shape, *out)) else None
+    )
+
+
+_known_geometry = functools.lru_cache(maxsize=1024)(_geometry)
+
+
+def _output_shape(shape: Any, filters: int, windows: list[Window]) -> tuple[int, ...]:
+    return shape[0], filters, *[x.outputs(n) for x, n in zip(windows, shape[2:], strict=True)]
 
 
 def _in_floats(call: _Checked, given: Convolution) -> Tensor | None:
     """A layer that 8 bits do not suit still hands its image on with the channels last."""
     x, scope = call.x, open_scope()
-    if scope is None or x.ndim != 4:
+    if scope is None or (x.ndim != 4 and type(x) is not Pending) or x.ndim == 3:
         return None
     image = x.image() if type(x) is Pending else x.contiguous(memory_format=torch.channels_last)
-    out = torch.conv2d(image, *given[1:])
+    out = _IN_TORCH[x.ndim - 3](image, *given[1:])
     return Pending.of(Value((Term(out),)), call.is_last, scope)
 
 
@@ -192,7 +209,7 @@ def _run(call: _Checked, method: Method, caller: Caller) -> Tensor | None:
 def _run_on_cpu(call: _Checked, method: Method) -> Outcome:
     if NO_KERNELS:
         return Outcome(reason=NO_KERNELS)
-    (x, codes, bias, form, windows, dtype), shape, isa = call, call.shape, machine.selected()
+    (x, codes, bias, form, windows, shape, dtype), isa = call, machine.selected()
     pixels = math.prod(shape) // form.filters
     if codes.dtype == torch.uint8:
         if reason := why_decoded(pixels, dtype, isa, method.backend):
@@ -205,9 +222,12 @@ def _run_on_cpu(call: _Checked, method: Method) -> Outcome:
             return Outcome(reason=WRITABLE_BY_OTHERS)
         codes = entry.codes
 
-    is_doubled = type(x) is Pending and x.value.is_doubled
-    term = x.value.terms[0] if is_doubled else x.term() if type(x) is Pending else Term(x.detach())  # type: ignore[attr-defined]
-    if not is_doubled and all(y.taps == 1 and not (y.before or y.after) for y in windows):
+    value = x.value if type(x) is Pending else Value((Term(x.detach()),))
+    term, is_doubled = x.term() if len(value.terms) > 1 else value.terms[0], value.is_doubled  # type: ignore[attr-defined]
+    if value.margins:
+        pairs = zip(windows, value.margins[-2::-2], strict=True)
+        windows = [y._replace(before=y.before + margin) for y, margin in pairs]
+    elif not is_doubled and all(y.taps == 1 and not (y.before or y.after) for y in windows):
         # Then the pixels that the stride passes over need no packing.
         term = term._replace(image=term.image[..., *(slice(None, None, y.stride) for y in windows)])
         windows = [y._replace(stride=1) for y in windows]
@@ -215,7 +235,7 @@ def _run_on_cpu(call: _Checked, method: Method) -> Outcome:
     if scope is None:
         out = image.new_empty_strided(shape, strides_of(shape, call.is_last), dtype=dtype)
     else:
-        out = scope.empty(shape, dtype)
+        out = memory.empty(shape, dtype)
     unresolved = image.new_empty(pixels, dtype=torch.uint8)
     # The kernel's axes are the height, depth and width.
     own, none = [(y.taps, y.stride, y.before, y.dilation) for y in windows], (1, 1, 0, 1)
@@ -267,7 +287,8 @@ def _unpacked(
     x: Tensor, weight: Tensor, bias: Any, form: Any, windows: Any, dtype: int
 ) -> _Checked:
     own = [Window(*windows[i : i + 5]) for i in range(0, len(windows), 5)]
-    return _Checked(x, weight, bias, Form(*form), own, NUMBERED_DTYPES[dtype])
+    shape = _output_shape(x.shape, Form(*form).filters, own)
+    return _Checked(x, weight, bias, Form(*form), own, shape, NUMBERED_DTYPES[dtype])
 
 
 def _convolution(*arguments: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """Which of a model's weights 8 bits suit, and why the others stay float."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +20,8 @@ CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 # With fewer inputs or outputs, quantizing a token takes as long as multiplying it.
 _NARROWEST = 64
 _FEWEST_CHANNELS, _FEWEST_FILTERS = 32, 16  # Of a convolution, which pads them to 64 and 16.
+# A smaller patch is as quick in floats, and has too few terms to average their errors out.
+_SMALLEST_PATCH = 96
 _SMALLEST_VOCABULARY = 8192  # Of a head that only its name shows.
 # By the name of its forward: whether a layer's weights are [in, out].
 _TRANSPOSED = {
@@ -58,7 +61,8 @@ def is_transposed_by(forward: Any) -> bool | None:
 def why_not_convolved(shape: Sequence[int], groups: int) -> str | None:
     if groups > 1:
         return "a depthwise or grouped convolution"
-    return "too narrow" if shape[1] < _FEWEST_CHANNELS or shape[0] < _FEWEST_FILTERS else None
+    is_wide = shape[0] >= _FEWEST_FILTERS and shape[1] >= _FEWEST_CHANNELS
+    return None if is_wide and math.prod(shape[1:]) >= _SMALLEST_PATCH else "too narrow"
 
 
 def uses(modules: Mapping[str, nn.Module], prefix: str = "") -> dict[str, Use | str]:

@@ -19,7 +19,7 @@ def checked_form(codes: Tensor, shape: torch.Size, name: str) -> tuple[int, Form
         form = form._replace(experts=shape[0])
     if form.shape != shape:
         raise ValueError(f"{name} has shape {form.shape}, and the model needs {tuple(shape)}")
-    if form.filters and form != Form.of_convolution(torch.empty(shape, device="meta")):
+    if form.filters and form != Form.of_convolution(shape):
         raise ValueError(f"{name} is damaged, in the header; copy or convert it again")
     return version, form
 
