@@ -16,7 +16,7 @@ install oldest-hosts 'transformers==5.17.*' 'diffusers==0.40.*' 'torch==2.10.*'
 OMP_WAIT_POLICY=passive PYTHONPATH="$bin/../oldest-hosts" "$bin/pytest" -q -p xdist.plugin -n 2 -m 'not pretrained' \
   -k 'not recurrent_gemma and not offloads_groups' \
   tests/hosts/test_{transformers,transformers_cache,diffusers,checkpoints}.py \
-  tests/blocks/test_{families,cache,state}.py
+  tests/blocks/test_{families,cache,state}.py tests/convolutions/test_{pending,models}.py
 # What that torch's compilers do otherwise.
 OMP_WAIT_POLICY=passive PYTHONPATH="$bin/../oldest-hosts" PYTEST_ADDOPTS='' "$bin/pytest" -q \
   -k 'aot_inductor or one_dynamic_graph or (einsum_keeps and bhid) or (empty_tensors and heads)' \

@@ -16,5 +16,6 @@ LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.
 export PYTHONPATH LD_PRELOAD ASAN_OPTIONS=detect_leaks=0
 "$bin/python" -S -c "from attn8.backends.cpu import _native; assert _native.__file__.startswith('$target')"
 "$bin/python" -S -m pytest -q --capture=sys tests/conformance tests/backends/test_cpu.py \
-  tests/weights/test_kernel.py tests/blocks/test_{families,steps,state,padding,generation}.py -m 'not allocator' \
-  -k 'not reference and not torch- and not past_32_bits and not very_long and not composable'
+  tests/weights/test_kernel.py tests/convolutions/test_{kernel,pending}.py \
+  tests/blocks/test_{families,steps,state,padding,generation}.py -m 'not allocator' \
+  -k 'not reference and not torch- and not past_32_bits and not very_long and not composable and not compiled_code'

@@ -18,6 +18,6 @@ fixed=(setarch --addr-no-randomize)
 "${fixed[@]}" true || fixed=()
 
 OMP_NUM_THREADS=1 ATTN8_TEST_FOREIGN=build ATTN8_TEST_WINE=1 "${fixed[@]}" "$bin/pytest" -q -n auto \
-  tests/native/test_windows.py tests/weights/test_kernel.py \
+  tests/native/test_{windows,convolution}.py tests/weights/test_kernel.py \
   tests/conformance/test_{accuracy,values,visibility,shapes,pages,tolerance}.py \
   -k 'not very_long and not any_combination'

@@ -164,6 +164,20 @@ def use_for_weights(isa, monkeypatch):
     monkeypatch.setattr(_native, "decode_weights", decode)
 
 
+def use_for_convolutions(isa, monkeypatch):
+    def convolution(_, x, is_doubled, codes, bias, windows, out, unresolved, *__):
+        codes, image, out = map(torch.from_dlpack, (codes, x[0], out))
+        request = b"".join(map(encoded, (codes.view(1, 1, 1, -1), image, out))) + struct.pack(
+            "i", x[4]
+        )
+        for axis, window in enumerate(windows):
+            request += struct.pack("4q?7x", *window, is_doubled and axis != 1)
+        reply = subprocess.check_output([*runner(isa), "convolve", isa], input=request)
+        out.copy_(torch.frombuffer(bytearray(reply), dtype=out.dtype).view(out.shape))
+
+    monkeypatch.setattr(_native, "convolution", convolution)
+
+
 def run_stage(isa, steps, floats, tensors, layers, weights):
     """Writes the tensors back."""
 

@@ -43,6 +43,11 @@ def test_the_stack_of_modes():
     assert (*state[:2], private.mode_count(), spy.seen) == (1, spy, 0, [torch.Tensor.neg])
 
 
+def test_without_dispatch_modes():
+    with FakeTensorMode(), private.without_dispatch_modes():
+        assert not private.is_fake(torch.ones(1))
+
+
 def test_functions_disabled_hides_ops_from_modes():
     with Spy() as spy, private.functions_disabled():
         X.neg()

@@ -7,6 +7,7 @@
 //   runner within NAME    the same within a tolerance; each head's outcome follows
 //   runner linear NAME    the same for a linear layer; the number of widened tokens follows
 //   runner encode NAME    the same for coding weights; and decode, for decoding them
+//   runner convolve NAME  the same for a convolution of planar images, after an activation
 //   runner stage NAME     the same for the steps of a fused block, whose tensors it writes back
 #include <cstdio>
 #include <cstdlib>
@@ -20,6 +21,7 @@
 #include <io.h>
 #endif
 
+#include "core/convolution.h"
 #include "core/direct.h"
 #include "core/linear.h"
 #include "core/program.h"
@@ -151,6 +153,27 @@ void linear_from_stdin(const std::string& command, const std::string& name) {
   std::fwrite(&call.widened, sizeof call.widened, 1, stdout);
 }
 
+Image image_of(const Array& x) {
+  return {x.data,
+          x.dtype,
+          int(x.shape[1]),
+          x.strides[1],
+          {x.shape[0], x.shape[2], 1, x.shape[3]},
+          {x.strides[0], x.strides[2], 0, x.strides[3]}};
+}
+
+void convolve_from_stdin(const std::string& name) {
+  const Array codes = read_array(), x = read_array(), out = read_array();
+  Convolution call{
+      CodedMatrix(codes.data, bytes_of(codes)), image_of(x), image_of(out), {}, {}, 0.04, nullptr};
+  call.in.activation = Activation{read<int>()};
+  for (const int axis : {kHeight, kDepth, kWidth}) call.windows[axis] = read<Window>();
+  Guarded<uint8_t> unresolved(call.out.pixels());
+  call.unresolved = unresolved.data;
+  run_convolution(find_kernel(name), call, two_threads());
+  std::fwrite(out.data, 1, bytes_of(out), stdout);
+}
+
 template <class Read>
 auto read_list(Read read_one) {
   std::vector<decltype(read_one())> items;
@@ -194,6 +217,8 @@ int main(int count, char** arguments) {
   if (command == "products") return attn8::check_products(arguments[2]) != 0;
   if (command == "stage") {
     attn8::stage_from_stdin(arguments[2]);
+  } else if (command == "convolve") {
+    attn8::convolve_from_stdin(arguments[2]);
   } else if (command == "linear" || command == "encode" || command == "decode") {
     attn8::linear_from_stdin(command, arguments[2]);
   } else {

@@ -19,6 +19,7 @@ from attn8.weights.multiply import observers
 SHARE_IN_8_BITS = 0.1225
 # The moments of one group may take this share of the layers' bytes, or else so many.
 _SHARE_FOR_MOMENTS, _LEAST_BYTES = 0.25, 1 << 27
+_STRIP = 128  # Of the moments' rows.
 
 
 @dataclass(eq=False)
@@ -91,17 +92,27 @@ class _Moments:
 
     def take(self, layer: Layer) -> list[Tensor | None]:
         """None for a matrix that has had no usable input."""
-        sums = [x if x is None else x.triu_().add_(x.triu(1).T) for x in self.sums.pop(layer)]
-        return [x if x is not None and x.isfinite().all() and x.any() else None for x in sums]
+        sums = [x if x is None else _mirrored(x) for x in self.sums.pop(layer)]
+        return [
+            x if x is not None and x.sum().isfinite() and x.diagonal().any() else None for x in sums
+        ]
 
 
 def _add_products(sums: Tensor, rows: Tensor) -> None:
     """Only the upper triangle is right."""
-    width = max(128, len(sums) // 8)
+    width = max(_STRIP, len(sums) // 8)
     for first in range(0, len(sums), width):
         sums[first : first + width, first:].addmm_(
             rows[:, first : first + width].T, rows[:, first:]
         )
+
+
+def _mirrored(sums: Tensor) -> Tensor:
+    for first in range(0, len(sums), _STRIP):
+        own = slice(first, first + _STRIP)
+        sums[own, own] = sums[own, own].triu() + sums[own, own].triu(1).T
+        sums[own.stop :, own] = sums[own, own.stop :].T
+    return sums
 
 
 def _groups(layers: list[Layer]) -> Iterator[list[Layer]]:

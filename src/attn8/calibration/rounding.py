@@ -17,6 +17,7 @@ _QUIETEST_INPUT, _QUIETEST_COLUMN = 1 / 32, 1 / 16  # Of the usual one.
 _DAMPING = 0.07
 # Feedback makes up for much of a loud input, so the gains take only this root of its size.
 _ROOT = 0.3
+_ROWS_AT_ONCE = 256
 
 
 class Rounded(NamedTuple):
@@ -27,7 +28,7 @@ class Rounded(NamedTuple):
 
 
 def rounded(matrix: Tensor, form: Form, moments: Tensor | None) -> Rounded:
-    """`moments` is the sum of the inputs' outer products. Without it, all count alike."""
+    """`moments`, the sum of the inputs' outer products, is overwritten. None weighs all alike."""
     codes = matrix.new_zeros(form._replace(experts=0).bytes_at(4), dtype=torch.uint8)
     parts = form.parts(codes)
     parts.header.copy_(form.header(4))
@@ -43,10 +44,9 @@ def rounded(matrix: Tensor, form: Form, moments: Tensor | None) -> Rounded:
     if moments is None:
         factor = torch.eye(len(order), dtype=torch.float32, device=matrix.device)
     else:
-        moments = (
-            pad(moments, (0, missing, 0, missing)).mul_(parts.gains).mul_(parts.gains[:, None])
+        moments = _rotated_moments(
+            pad(moments, (0, missing) * 2) if missing else moments, parts.gains, order
         )
-        moments = rotated(rotated(moments).T[order])[:, order]
         factor = _factor(moments)
     values = trellis.search(weights, factor, len(order) // 4)
     del factor
@@ -82,8 +82,23 @@ def _gains(matrix: Tensor, moments: Tensor | None) -> Tensor:
     return gains  # type: ignore[no-any-return]
 
 
+def _rotated_moments(moments: Tensor, gains: Tensor, order: Tensor) -> Tensor:
+    """In place: a wide layer's moments are several times its weights."""
+    for side in (moments, moments.T):
+        for rows in side.split(_ROWS_AT_ONCE):
+            rows.copy_(rotated(rows * gains)[:, order])
+    return moments
+
+
 def _factor(moments: Tensor) -> Tensor:
     """The lower triangle F for which F^T F is the damped moments."""
     damped = moments.flip(0, 1).div_(moments.diagonal().mean())
     damped.diagonal().add_(_DAMPING)
-    return torch.linalg.cholesky(damped).flip(0, 1).T  # type: ignore[no-any-return]
+    torch.linalg.cholesky(damped.T, out=damped.T)
+    # Both axes are turned back, a few rows at a time. Their count is even.
+    half = len(damped) // 2
+    for first in range(0, half, _ROWS_AT_ONCE):
+        last = min(half, first + _ROWS_AT_ONCE)
+        upper, lower = damped[first:last], damped[len(damped) - last : len(damped) - first]
+        upper[:], lower[:] = lower.flip(0, 1), upper.flip(0, 1)
+    return damped

@@ -1,5 +1,6 @@
 """What kind of runner a module needs. Nothing here changes a module."""
 
+import re
 from collections import Counter
 
 from torch import nn
@@ -13,6 +14,7 @@ LINEAR = "linear"
 HEAD = "vocabulary head"
 PRODUCTS = "products"  # Its own code multiplies by its weights, as experts do.
 OF_WEIGHTS = (LINEAR, HEAD, PRODUCTS)
+BEFORE_A_CONVOLUTION = "before a convolution"  # A norm or an upsampler, which may be folded in.
 MULTI_HEAD = "multi-head attention"
 ENCODER_LAYER = "encoder layer"
 WATCHED = "watched"  # Its own code may compute attention.
@@ -20,6 +22,7 @@ UNWATCHED = "unwatched"  # It computes none, so interception is turned off insid
 UNWRAPPED = "unwrapped"  # It needs only a handler, which transformers' lookup of attention finds.
 
 _LISTS = (nn.ModuleList, nn.Sequential)
+_FOLDABLE = re.compile(r"GroupNorm|RMS_norm|Upsampl")
 _MOST_ATTENDING = 3  # Self-attention, cross-attention, and the block's own code.
 
 
@@ -68,18 +71,21 @@ def stacks_among(modules: dict[str, nn.Module], blocks: list[str]) -> list[str]:
     ]
 
 
-def holders_of_convolutions(modules: dict[str, nn.Module], roles: dict[str, Role]) -> list[str]:
-    """The modules around several that attn8 runs. A caller may start at any, as `decode` does."""
+def holders_of(convolutions: list[str], modules: dict[str, nn.Module]) -> list[str]:
+    """The modules around several of these. A caller may start at any, as `decode` does."""
     counts = Counter[str]()
-    for name, role in roles.items():
-        if role.kind == PRODUCTS and isinstance(modules[name], layers.CONVOLUTIONS):
-            parts = name.split(".")
-            counts.update({".".join(parts[:depth]) for depth in range(len(parts))})
+    for parts in (name.split(".") for name in convolutions):
+        counts.update({".".join(parts[:depth]) for depth in range(len(parts))})
+    lists = nn.ModuleList | nn.ModuleDict
+    return [x for x in modules if counts[x] > 1 and not isinstance(modules[x], lists)]
+
+
+def foldable_beside(convolutions: list[str], modules: dict[str, nn.Module]) -> list[str]:
+    parents = {name.rpartition(".")[0] for name in convolutions}
     return [
-        x
-        for x, count in counts.items()
-        if count > 1 and x in modules and not isinstance(modules[x], nn.ModuleList | nn.ModuleDict)
-        if x not in roles or roles[x].kind not in OF_WEIGHTS
+        name
+        for name, module in modules.items()
+        if {name, name.rpartition(".")[0]} & parents and _FOLDABLE.search(type(module).__name__)
     ]
 
 

@@ -10,14 +10,18 @@ from torch.compiler import is_compiling
 from attn8.dispatch.caller import Caller, Notices
 from attn8.hosts import transformers
 from attn8.hosts.classify import (
+    BEFORE_A_CONVOLUTION,
     ENCODER_LAYER,
     OF_WEIGHTS,
+    PRODUCTS,
+    UNWATCHED,
     UNWRAPPED,
     WATCHED,
     blocks_among,
     classify,
     classify_weights,
-    holders_of_convolutions,
+    foldable_beside,
+    holders_of,
     stacks_among,
     wrapped,
 )
@@ -108,7 +112,17 @@ def _update(root: nn.Module, prefix: str, installation: Installation) -> None:
     roles = dict(_wanted(modules, installation))
     blocks = blocks_among(modules, {name: x[0] for name, x in roles.items() if x})
     stacks, models = stacks_among(modules, blocks), transformers.whole_models(modules, blocks)
-    holders = holders_of_convolutions(modules, {name: x[0] for name, x in roles.items() if x})
+    kinds = {name: x[0].kind if x else UNWRAPPED for name, x in roles.items()}
+    convolutions = [
+        x
+        for x, kind in kinds.items()
+        if kind == PRODUCTS and isinstance(modules[x], layers.CONVOLUTIONS)
+    ]
+    holders = [x for x in holders_of(convolutions, modules) if kinds.get(x) not in OF_WEIGHTS]
+    for name in foldable_beside(convolutions, modules):
+        method = installation.policy.for_attention(name)
+        if method and kinds.get(name) in (UNWRAPPED, UNWATCHED):
+            roles[name] = Role(BEFORE_A_CONVOLUTION), method
     for name in roles.keys() & {*blocks, *stacks, *models, *holders}:
         if method := installation.policy.for_attention(name):
             role = wrapped((roles[name] or (None,))[0])

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
@@ -17,6 +18,8 @@ from attn8.weights.products import run_product
 
 # transformers' batched function copies an expert for each token. The grouped one means the same.
 _GROUPED = ("auto", "batched_mm", "grouped_mm")
+# Dynamo cannot read the names of these.
+_CONVOLUTIONS = {getattr(torch, name): name for name in ("conv1d", "conv2d", "conv3d")}
 
 
 class ProductFinder(TorchFunctionMode):
@@ -26,7 +29,7 @@ class ProductFinder(TorchFunctionMode):
 
     @only_inlined
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "").partition(".")[0]
+        name = _CONVOLUTIONS.get(func) or getattr(func, "__name__", "").partition(".")[0]
         out = run_product(self._is_a_weight, self._multiply, name, args, kwargs or {})
         return func(*args, **(kwargs or {})) if out is None else out
 

@@ -23,6 +23,7 @@ from attn8.hosts.own_code import ProductFinder, grouped_experts
 from attn8.hosts.patch import Forward, Patch, Target, has_own_forward
 from attn8.hosts.torch_nn import call_encoder_layer, call_multi_head, with_one_mask
 from attn8.images import pending
+from attn8.images.rules import Adopting
 from attn8.intercept.gate import why_not_watch
 from attn8.intercept.mode import Interceptor, run_under, run_with
 from attn8.torch_private import is_traced, mode_count, unfused_encoder_layer
@@ -131,6 +132,12 @@ def run_products(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> 
     return result
 
 
+def run_before_a_convolution(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+    if is_compiling() or patch.handler is None or pending.open_scope() is None:
+        return target.forward()(*args, **kwargs)
+    return run_under(Adopting(), target.forward(), args, kwargs)
+
+
 def run_block(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
     if patch.handler is not None and not is_compiling():  # noqa: SIM102
         if (out := run_fused(patch, target, args, kwargs)) is not UNFUSED:
@@ -180,6 +187,7 @@ RUNNERS: dict[str, Forward] = {
     classify.LINEAR: run_linear,
     classify.HEAD: run_linear,
     classify.PRODUCTS: run_products,
+    classify.BEFORE_A_CONVOLUTION: run_before_a_convolution,
 }
 
 

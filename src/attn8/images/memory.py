@@ -1,8 +1,6 @@
 """The memory of pending images. It is used again, since fresh pages cost more than filling them."""
 
-import contextlib
 import math
-import mmap
 import threading
 from collections.abc import Sequence
 
@@ -13,8 +11,7 @@ from attn8.images.terms import strides_of
 from attn8.torch_private import users_of
 
 _FEWEST_REUSED_BYTES = 1 << 18
-_FEWEST_BYTES_IN_HUGE_PAGES = 1 << 22
-_MOST_IDLE_BYTES = 1 << 26  # That a thread keeps for later images, and for its next call.
+_MOST_IDLE_BYTES = 1 << 27  # That a thread keeps for later images, and for its next call.
 
 
 class _Thread(threading.local):
@@ -33,7 +30,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     block = next((x for x in _own.blocks if size <= x.nbytes <= 2 * size and _is_idle(x)), None)
     if block is None:
         release()
-        block = _allocate(size + -size % 64)
+        with torch.inference_mode(False):  # A later call may be outside it.
+            block = torch.empty(size + -size % 64, dtype=torch.uint8, device="cpu")
         _own.blocks = sorted([*_own.blocks, block], key=len)
     return block.view(dtype).as_strided(shape, strides)
 
@@ -48,13 +46,3 @@ def release() -> None:
 
 def _is_idle(block: Tensor) -> bool:
     return users_of(block)[0] == 1
-
-
-@torch.inference_mode(False)
-def _allocate(size: int) -> Tensor:
-    if size < _FEWEST_BYTES_IN_HUGE_PAGES or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(size, dtype=torch.uint8, device="cpu")
-    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # This kernel has none.
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=torch.uint8)

@@ -19,6 +19,7 @@ from attn8.images.terms import Activation, Term, strides_of, write
 from attn8.spec.stand_in import NEED_NO_VALUES, StandIn
 from attn8.torch_private import (
     functions_disabled,
+    is_alias,
     is_traced,
     outside_graphs,
     subclasses_disabled,
@@ -107,12 +108,20 @@ class Pending(StandIn):
         terms, activation, is_doubled, margins = self.value
         image = terms[0].image
         if len(terms) > 1 or not terms[0].is_plain:
-            image = write(memory.empty(image.shape, image.dtype), terms, activation)
+            out = image if self._is_alone() else memory.empty(image.shape, image.dtype)
+            image = write(out, terms, activation)
         if is_doubled:
             image = interpolate(image, scale_factor=[1.0] * (image.ndim - 4) + [2.0, 2.0])
         image = pad(image, margins) if margins else image
         self.value = Value((Term(image),))
         return image
+
+    def _is_alone(self) -> bool:
+        """Whether its first image is dense, and nothing else reads that memory."""
+        first, *others = self.value.terms
+        others += [y for x in self.scope.living.values() if x is not self for y in x.value.terms]
+        is_dense = first.image.movedim(1, -1).is_contiguous()
+        return is_dense and not any(is_alias(first.image, x.image) for x in others)
 
     def term(self, may_activate: bool = True) -> Term:
         terms = self.value.terms

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from attn8.images import memory
-from attn8.images.pending import RULES, Pending, Value
+from attn8.images.pending import RULES, Pending, Value, open_scope
 from attn8.images.terms import Activation, Term, has_channels_last, write
 from attn8.spec.weight_format import DTYPES
 
 _PLAIN = (Tensor, nn.Parameter)
+_WORTH_A_COPY = (functional.group_norm, functional.normalize, functional.interpolate)
 
 
 def _rule(*functions: Any, **fixed: Any) -> Callable[[Any], Any]:
@@ -29,6 +31,13 @@ def _rule(*functions: Any, **fixed: Any) -> Callable[[Any], Any]:
 def _is_dense(x: Any) -> bool:
     is_plain = type(x) in _PLAIN and x.is_cpu and x.layout is torch.strided and not x.is_nested
     return bool(is_plain and x.dtype in DTYPES)
+
+
+def _layout_of(x: Tensor) -> bool | None:
+    """Whether its channels are last. None unless it is a dense image of either layout."""
+    is_last = x.ndim in (4, 5) and has_channels_last(x)
+    is_dense = x.ndim in (4, 5) and (x.movedim(1, -1) if is_last else x).is_contiguous()
+    return is_last if is_dense and x.numel() else None
 
 
 def _fit_channels(x: Any, *vectors: Any) -> bool:
@@ -154,8 +163,7 @@ def _add(*args: Any, in_place: bool = False, **more: Any) -> Any:
     if type(y) is Pending:
         return x.with_value(Value((x.term(), y.term())), in_place)
     # The result has the first one's strides. The other may be written to, so the sum cannot wait.
-    is_last = x.is_last if x is args[0] else has_channels_last(y)
-    if x is not args[0] and not (y.movedim(1, -1) if is_last else y).is_contiguous():
+    if (is_last := x.is_last if x is args[0] else _layout_of(y)) is None:
         return None
     total = Value((Term(write(memory.empty(x.shape, x.dtype), [x.term(), Term(y.detach())])),))
     return x.with_value(total, True) if in_place else Pending.of(total, is_last, x.scope)
@@ -238,3 +246,17 @@ def with_channels_last(function: Any, x: Any = None, *args: Any, **kwargs: Any) 
 
 for _each in (functional.max_pool2d, functional.avg_pool2d):
     RULES[_each] = functools.partial(with_channels_last, _each)
+
+
+class Adopting(TorchFunctionMode):
+    """Within a norm or an upsampler, a plain image is copied, so that the step can wait."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        scope = open_scope() if func in _WORTH_A_COPY and args and _is_dense(args[0]) else None
+        if scope and (x := args[0]).ndim in (4, 5) and x.numel():
+            # `normalize` keeps any order of axes. The others give one of the two layouts.
+            is_last = _layout_of(x) if func is functional.normalize else has_channels_last(x)
+            if is_last is not None:
+                copy = write(memory.empty(x.shape, x.dtype), [Term(x.detach())])
+                args = Pending.of(Value((Term(copy),)), is_last, scope), *args[1:]
+        return func(*args, **(kwargs or {}))

@@ -72,7 +72,7 @@ class Form(NamedTuple):
     def of_convolution(cls, shape: Sequence[int]) -> "Form":
         filters, inputs, *window = shape
         rows = (filters + -filters % BAND) * math.prod(window)
-        return cls(rows, inputs, False, False, 0, filters, *[0] * (3 - len(window)), *window)  # type: ignore[arg-type]
+        return cls(rows, inputs, False, False, 0, filters, *[0] * (3 - len(window)), *window)
 
     def resized(self, weight: Tensor) -> "Form":
         """The same kind of form, for this weight."""

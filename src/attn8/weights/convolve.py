@@ -13,10 +13,7 @@ from attn8.backends.cpu.backend import capsule
 from attn8.dispatch.caller import Caller
 from attn8.dispatch.decide import UNREMARKABLE, tracing_reason
 from attn8.dispatch.record import Call, note, recorders
-from attn8.images import (
-    memory,
-    rules,  # noqa: F401  They register themselves.
-)
+from attn8.images import memory
 from attn8.images.pending import Pending, Value, open_scope, plain
 from attn8.images.terms import Term, has_channels_last, strides_of
 from attn8.spec.dtypes import DTYPE_NUMBERS, NUMBERED_DTYPES
@@ -142,10 +139,11 @@ def _checked(given: Convolution) -> _Checked | None:
         return None
     if bias is not None and (bias.shape != filters[:1] or not bias.is_cpu):
         return None
-    sizes = x.shape, filters, *(tuple(y) if isinstance(y, list) else y for y in rest), groups
+    sizes: Any = x.shape, filters, *(tuple(y) if isinstance(y, list) else y for y in rest), groups
     found = _geometry(*sizes) if is_traced() else _known_geometry(*sizes)
-    is_whole = found is not None and dtype in DTYPES and weight.is_cpu
-    return _Checked(x, weight, bias, *found, dtype) if is_whole else None  # type: ignore[misc]
+    if found is None or dtype not in DTYPES or not weight.is_cpu:
+        return None
+    return _Checked(x, weight, bias, *found, dtype)
 
 
 def _geometry(
@@ -229,7 +227,8 @@ def _run_on_cpu(call: _Checked, method: Method) -> Outcome:
         windows = [y._replace(before=y.before + margin) for y, margin in pairs]
     elif not is_doubled and all(y.taps == 1 and not (y.before or y.after) for y in windows):
         # Then the pixels that the stride passes over need no packing.
-        term = term._replace(image=term.image[..., *(slice(None, None, y.stride) for y in windows)])
+        index: Any = ..., *(slice(None, None, y.stride) for y in windows)
+        term = term._replace(image=term.image[index])
         windows = [y._replace(stride=1) for y in windows]
     scope, image = open_scope(), term.image
     if scope is None:

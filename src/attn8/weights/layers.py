@@ -20,8 +20,8 @@ CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 # With fewer inputs or outputs, quantizing a token takes as long as multiplying it.
 _NARROWEST = 64
 _FEWEST_CHANNELS, _FEWEST_FILTERS = 32, 16  # Of a convolution, which pads them to 64 and 16.
-# A smaller patch is as quick in floats, and has too few terms to average their errors out.
-_SMALLEST_PATCH = 96
+# With fewer products for each number that it reads or writes, floats are as quick.
+_FEWEST_PRODUCTS = 96
 _SMALLEST_VOCABULARY = 8192  # Of a head that only its name shows.
 # By the name of its forward: whether a layer's weights are [in, out].
 _TRANSPOSED = {
@@ -62,7 +62,8 @@ def why_not_convolved(shape: Sequence[int], groups: int) -> str | None:
     if groups > 1:
         return "a depthwise or grouped convolution"
     is_wide = shape[0] >= _FEWEST_FILTERS and shape[1] >= _FEWEST_CHANNELS
-    return None if is_wide and math.prod(shape[1:]) >= _SMALLEST_PATCH else "too narrow"
+    products = min(shape[:2]) * math.prod(shape[2:])
+    return None if is_wide and products >= _FEWEST_PRODUCTS else "too narrow"
 
 
 def uses(modules: Mapping[str, nn.Module], prefix: str = "") -> dict[str, Use | str]:

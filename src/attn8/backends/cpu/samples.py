@@ -35,16 +35,20 @@ def attention(isa: str, precision: str, inputs: Tensor, threads: int = 1) -> Sam
     return run
 
 
+def _coded(isa: str, weight: Tensor, threads: int = 1) -> Tensor:
+    form = Form.of(weight, False, False)
+    parts = form.parts(codes := weight.new_zeros(form.nbytes, dtype=torch.uint8))
+    parts.header.copy_(form.header())
+    parts.gains.fill_(1)
+    _native.encode_weights(isa, to_dlpack(weight), to_dlpack(codes), 1.0, threads)
+    return codes
+
+
 def linear(
     isa: str, x: Tensor, weight: Tensor, noise_limit: float = math.inf, has_floats: bool = False,
     threads: int = 1,
 ) -> Sample:  # fmt: skip
-    form = Form.of(weight, False, False)
-    codes, out = x.new_zeros(form.nbytes, dtype=torch.uint8), x.new_empty(len(x), form.outputs)
-    parts = form.parts(codes)
-    parts.header.copy_(form.header())
-    parts.gains.fill_(1)
-    _native.encode_weights(isa, to_dlpack(weight), to_dlpack(codes), 1.0, threads)
+    codes, out = _coded(isa, weight, threads), x.new_empty(len(x), len(weight))
 
     def run() -> Tensor:
         given = to_dlpack(x), to_dlpack(codes), to_dlpack(weight) if has_floats else None
@@ -66,6 +70,19 @@ def _in_4_bits(isa: str, x: Tensor) -> Tensor:
     return out
 
 
+def convolution(isa: str, is_doubled: bool) -> Tensor:
+    """Of 2 by 2 taps, after a SiLU. Its filters fill a panel and a part of the next."""
+    x, codes = random(1, 70, 3, 5), _coded(isa, random(4 * 96, 70))
+    out = x.new_empty(1, 90, 3 << is_doubled, 5 << is_doubled)
+    flags, windows = (
+        x.new_empty(out[0, 0].numel(), dtype=torch.uint8),
+        [(2, 1, 1, 1), (1, 1, 0, 1), (2, 1, 1, 1)],
+    )
+    given = (to_dlpack(x), 0.0, None, None, 2), is_doubled, to_dlpack(codes), None, windows
+    _native.convolution(isa, *given, to_dlpack(out), to_dlpack(flags), math.inf, 1)
+    return out
+
+
 @functools.cache
 def self_check(isa: str) -> str | None:
     """Compares a set's kernels with the portable ones, on ragged sizes."""
@@ -81,6 +98,9 @@ def self_check(isa: str) -> str | None:
     def in_4_bits(isa: str) -> Tensor:
         return torch.cat([_in_4_bits(isa, rows) for rows in (x[:1], x[1:9])])
 
+    def convolve(isa: str) -> Tensor:
+        return torch.cat([convolution(isa, is_doubled).flatten() for is_doubled in (False, True)])
+
     attended, multiplied = attend("scalar", "int16"), multiply("scalar", 0.0, True)
     results = {
         "int8 attention": (attend(isa, "int8"), attended, 0.05),
@@ -89,6 +109,7 @@ def self_check(isa: str) -> str | None:
         "a linear layer's widened tokens": (multiply(isa, 0.0), multiplied, 0.03),
         "a linear layer's floats": (multiply(isa, 0.0, True), multiplied, 0.001),
         "a linear layer in 4 bits": (in_4_bits(isa), in_4_bits("scalar"), 0.03),
+        "a convolution": (convolve(isa), convolve("scalar"), 0.03),
     }
     for name, (got, want, bound) in results.items():
         if not (error := relative_error(got, want)) <= bound:
