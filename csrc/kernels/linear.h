@@ -247,6 +247,11 @@ void multiply_panels(const LinearBlock block) {
 
   for (int64_t first = block.first; first < block.last; first += kPanel) {
     const Panel panel(block, first);
+    // With few tokens, these would each be waited for once the products are done.
+    for (int c = 0; streams && c < kPanel; c += kBand) {
+      prefetch_address(block.weights->steps, 4 * (first + c));
+      prefetch_address<kSecondCache>(block.weights->inverse_sizes, 4 * (first + c));
+    }
     if (block.bias) decode_row(block.bias.from(0, first), 0, panel.outputs, bias);
     for (int slice = 0; slice < slices; slice += depth) {
       const bool is_last = slice + depth >= slices;

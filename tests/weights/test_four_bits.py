@@ -183,7 +183,7 @@ def language_model(kind=transformers.LlamaConfig, **more):
     torch.manual_seed(0)
     config = kind(
         vocab_size=200, hidden_size=64, intermediate_size=128, num_hidden_layers=3,
-        num_attention_heads=2, num_key_value_heads=2, initializer_range=0.05, **more,
+        num_attention_heads=2, num_key_value_heads=2, **{"initializer_range": 0.05} | more,
     )  # fmt: skip
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
@@ -203,7 +203,27 @@ def test_a_language_model_calibrates_itself_the_same_each_time(capsys):
     assert bits(attn8.convert(first, bits=4)) == bits(second)
 
 
-def test_the_layer_that_the_loss_depends_on_most_keeps_8_bits():
+def test_no_layer_keeps_8_bits_where_the_kl_is_small_without():
+    model = attn8.convert(language_model(), bits=4)
+    assert {own for name, own in bits(model).items() if "proj" in name} == {4}
+
+
+def test_the_kl_is_predicted(monkeypatch, capsys):
+    harms, round_with = [], layers.Layer.round_with
+
+    def watched(layer, moments):
+        harms.append((found := round_with(layer, moments)).error * layer.importance)
+        return found
+
+    monkeypatch.setattr(layers.Layer, "round_with", watched)
+    monkeypatch.setattr(text, "_TOKENS", 128)
+    attn8.convert(language_model(initializer_range=0.1), bits=4)
+    told = float(re.search(r"a KL of ([\d.]+)", capsys.readouterr().err)[1])
+    assert 0.4 * told < sum(harms) < 2.5 * told
+
+
+def test_the_layer_that_the_loss_depends_on_most_keeps_8_bits(monkeypatch):
+    monkeypatch.setattr(layers, "_KL_THAT_WILL_DO", 0)
     model = language_model()
     for block in model.model.layers[::2]:
         block.mlp.down_proj.weight.mul_(1e-3), block.self_attn.o_proj.weight.mul_(1e-3)

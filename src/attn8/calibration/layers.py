@@ -17,6 +17,8 @@ from attn8.weights.multiply import observers
 
 # Of the layers' weights, which then have just under 4.5 bits each.
 SHARE_IN_8_BITS = 0.1225
+# Where the KL can be predicted, layers keep 8 bits only to bring it down to this.
+_KL_THAT_WILL_DO = 0.03
 # The moments of one group may take this share of the layers' bytes, or else so many.
 _SHARE_FOR_MOMENTS, _LEAST_BYTES = 0.25, 1 << 27
 _STRIP = 128  # Of the moments' rows.
@@ -27,7 +29,7 @@ class Layer:
     """A weight in 8 bits, and each module that holds it, with its name there."""
 
     places: list[tuple[nn.Module, str]]
-    importance: float = 0.0  # What a squared error of its outputs costs, if that is known.
+    importance: float = 0.0  # The KL that a squared error of its outputs adds, if that is known.
 
     @property
     def weight(self) -> CodedWeight:
@@ -140,6 +142,7 @@ def calibrate(
     """
     are_weighed = any(x.importance for x in layers)
     kept: list[tuple[float, Layer, Tensor]] = []  # With the codes that each would otherwise get.
+    predicted = 0.0
     for group in [*_groups(layers)]:
         moments = _Moments(group, may_stop)
         for run in runs:
@@ -160,3 +163,7 @@ def calibrate(
                 kept.append(candidate)
             else:
                 candidate[1].take(candidate[2])
+                predicted += candidate[0] * count
+    for harm, layer, codes in kept[::-1] if are_weighed else ():
+        if (predicted := predicted + harm * layer.weight.numel()) <= _KL_THAT_WILL_DO:
+            layer.take(codes)

@@ -80,9 +80,9 @@ class OwnText:
         )
 
     def importances(self, layers: list[nn.Module]) -> dict[nn.Module, float]:
-        """The mean square of the loss's gradient at each layer's outputs.
+        """For each layer, the KL that a squared error of its outputs adds, over all the batches.
 
-        The text is the model's own, so an error there adds to the KL in this proportion.
+        The text is the model's own, so that follows from the mean square of the loss's gradient.
         """
         found, starts = dict.fromkeys(layers, 0.0), list[Tensor]()
         if any(x.is_inference() for x in self._model.parameters()):
@@ -111,4 +111,6 @@ class OwnText:
                     torch.autograd.grad(loss, starts, allow_unused=True)
                     starts.clear()
                 self._advance()
-        return found
+        texts = sum(map(len, self.batches[:_BATCHES_WITH_GRADIENTS]))
+        tokens = sum(x.numel() for x in self.batches)
+        return {layer: x / (2 * texts * tokens) for layer, x in found.items()}
