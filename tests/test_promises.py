@@ -115,6 +115,12 @@ def test_a_stored_weight_in_4_bits_opens():
     assert relative_error(layer(values), values @ values.T) < 0.02
 
 
+@torch.no_grad()
+def test_a_stored_convolution_opens():
+    model, x, out = torch.load(DATA / "convolutions-v2.pt", weights_only=False)
+    assert (model[0].weight.form.filters, relative_error(model(x), out) < 0.02) == (20, True)
+
+
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_a_stored_estimator_keeps_its_options(tmp_path):
     estimator = pickle.loads((DATA / "estimator-v1.pickle").read_bytes())

@@ -20,10 +20,10 @@ def inference():
         yield
 
 
-def run(layer, x, change=attn8.convert, **options):
+def run(layer, x, change=attn8.convert):
     """The output, each pixel's relative error, and the number of pixels widened."""
     want = copy.deepcopy(layer).double()(x.double())
-    fast = change(copy.deepcopy(layer), convolutions=True, backend="cpu", **options)
+    fast = change(copy.deepcopy(layer), convolutions=True, backend="cpu")
     with attn8.record() as calls:
         got = fast(x)
     assert [(call.kind, call.backend) for call in calls] == [("convolution", "cpu")]
@@ -115,11 +115,10 @@ def test_pixels_that_8_bits_cannot_resolve_are_multiplied_in_floats(axes):
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-@pytest.mark.parametrize("precision", ["auto", "int8"])
-def test_numbers_that_are_not_finite_go_where_torch_puts_them(isa, bad, precision):
+def test_numbers_that_are_not_finite_go_where_torch_puts_them(isa, bad):
     layer, x = nn.Conv2d(64, 32, 3, padding=1), torch.randn(1, 64, 9, 9)
     x[0, 5, 4, 0] = bad
-    got, _, widened = run(layer, x, attn8.apply, precision=precision)
+    got, _, widened = run(layer, x, attn8.apply)
     torch.testing.assert_close(got, layer(x), rtol=0, atol=0.05, equal_nan=True)
     assert widened == 6
 

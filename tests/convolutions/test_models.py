@@ -16,7 +16,7 @@ import attn8.integrations.transformers
 from attn8.numerics.metrics import relative_error
 from attn8.weights.coded import CodedWeight
 from commands import attn8_command
-from models import needs_tuned_kernel
+from models import needs_jit_trace, needs_tuned_kernel
 
 pytestmark = needs_tuned_kernel
 
@@ -105,6 +105,21 @@ def test_it_compiles_whole(change):
             True,
             ["cpu"] * 3,
         )
+
+
+@needs_jit_trace
+def test_a_trace_that_would_lose_the_weights_raises():
+    with pytest.raises(RuntimeError, match="cannot hold a weight"):
+        torch.jit.trace(converted(), X)
+
+
+@pytest.mark.parametrize("change", [attn8.apply, attn8.convert])
+def test_a_model_moves_to_another_type_and_layout(change):
+    model = change(nn.Sequential(*network()[:8]), convolutions=True, backend="cpu")
+    want = model(X)
+    model.to(torch.bfloat16, memory_format=torch.channels_last)
+    assert relative_error(model(X.bfloat16()), want) < 0.03
+    assert attn8.stats(model).convolutions == 4
 
 
 def test_autocast():

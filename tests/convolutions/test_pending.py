@@ -223,6 +223,22 @@ def test_another_thread_reads_it():
     assert_alike(*both(code))
 
 
+def test_a_branch_on_another_thread_overwrites_nothing():
+    branch = attn8.convert(Between(None), convolutions=True)
+    branch.code = lambda m, own, x: [(total := F.silu(shared[0]) + own), m.norm(total), own]
+    shared = []
+
+    def code(m, h, x):
+        shared[:], found = [h], []
+        run = torch.no_grad()(lambda: found.extend(branch(x)))
+        (thread := threading.Thread(target=run)).start()
+        thread.join()
+        assert {*map(type, found)} == {torch.Tensor}
+        return [*found, h]
+
+    assert_alike(*both(code), 1e-4)
+
+
 def helper(x):
     return torch.relu(x) + x * x.size(1)
 

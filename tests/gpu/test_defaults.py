@@ -105,6 +105,15 @@ def test_proofs_are_stored_beside_what_another_process_found(file):
     assert verdict.load(DEVICE).speedups["64,64 float32 auto 256"] == 1.5
 
 
+def test_version_2_keeps_its_proofs_and_gains_failures(file):
+    document = json.loads(VERSION_1.replace("SOFTWARE", verdict._software()))
+    file.write_text(json.dumps(document | {"version": 2, "proven": {verdict._software(): ["old"]}}))
+    verdict.load(DEVICE).failed["new"] = "it hung"
+    verdict.save(DEVICE)
+    forget()
+    assert verdict.load(DEVICE)[1:] == ({"old"}, {"new": "it hung"})
+
+
 def test_what_sdpa_cannot_serve_needs_no_race(monkeypatch):
     timed = clock(monkeypatch, 0.5)
     assert attend(softcap=9.0).backend == "triton"

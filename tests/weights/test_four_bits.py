@@ -189,7 +189,8 @@ def language_model(kind=transformers.LlamaConfig, **more):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_language_model_calibrates_itself_the_same_each_time(capsys):
+def test_a_language_model_calibrates_itself_the_same_each_time(monkeypatch, capsys):
+    monkeypatch.setattr(layers, "_KL_THAT_WILL_DO", 0)  # So that the choice of layers counts too.
     plain, state = language_model(), torch.get_rng_state()
     first = attn8.convert(copy.deepcopy(plain), bits=4, strict=True)
     assert torch.equal(torch.get_rng_state(), state)

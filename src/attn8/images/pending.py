@@ -48,7 +48,7 @@ class Scope:
 
     def __init__(self) -> None:
         self.living = weakref.WeakValueDictionary[int, Pending]()
-        self.lock = threading.RLock()
+        self.lock = threading.RLock()  # Another thread may make its images plain, and no more.
 
     def close(self) -> None:
         memory.release()
@@ -134,9 +134,11 @@ class Pending(StandIn):
         if func in NEED_NO_VALUES:
             with subclasses_disabled():
                 return func(*args, **(kwargs or {}))
-        if open_scope() and (rule := RULES.get(func)):
-            with functions_disabled():
-                if (out := rule(*args, **(kwargs or {}))) is not None:
+        if (scope := open_scope()) and (rule := RULES.get(func)) and args:
+            with scope.lock, functions_disabled():
+                given = args[0] if type(args[0]) in (list, tuple) else args
+                is_own = {vars(x).get("scope") for x in given if type(x) is Pending} == {scope}
+                if is_own and (out := rule(*args, **(kwargs or {}))) is not None:
                     return out
         return cls.__torch_dispatch__(func, types, args, kwargs)
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from attn8.backends.cpu import NO_KERNELS, _native, machine
 from attn8.backends.cpu.backend import capsule
 from attn8.dispatch.caller import Caller
-from attn8.dispatch.decide import UNREMARKABLE, tracing_reason
+from attn8.dispatch.decide import UNREMARKABLE
 from attn8.dispatch.record import Call, note, recorders
 from attn8.images import memory
 from attn8.images.pending import Pending, Value, open_scope, plain
@@ -32,7 +32,13 @@ from attn8.weights.decide import (
 )
 from attn8.weights.layers import why_not_convolved
 from attn8.weights.mirror import Mirror
-from attn8.weights.multiply import OPERATOR_TAGS, UNNAMED, caller_of, why_out_of_reach
+from attn8.weights.multiply import (
+    OPERATOR_TAGS,
+    UNNAMED,
+    caller_of,
+    why_not_traced,
+    why_out_of_reach,
+)
 
 _ON_A_CPU = "its convolutions run in 8 bits only on a CPU"
 _IN_TORCH = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -98,6 +104,14 @@ class _Checked(NamedTuple):
 
 def convolve(given: Convolution, method: Method, caller: Caller) -> Tensor | None:
     """The output, or None if torch is to run it."""
+    x, scope = given.input, open_scope()
+    if scope is None or (type(x) is Pending and vars(x).get("scope") is not scope):
+        return _convolve(given._replace(input=plain(x)), method, caller)
+    with scope.lock:
+        return _convolve(given, method, caller)
+
+
+def _convolve(given: Convolution, method: Method, caller: Caller) -> Tensor | None:
     x, weight, bias = given[:3]
     if not isinstance(x, Tensor) or x.is_nested or not isinstance(bias, Tensor | None):
         return None
@@ -105,15 +119,13 @@ def convolve(given: Convolution, method: Method, caller: Caller) -> Tensor | Non
         out = convolve(given._replace(input=x[None]), method, caller)
         return None if out is None else out[0]
     traced, is_coded = is_traced(), type(weight) is CodedWeight
-    if traced or torch.is_grad_enabled():
-        x = plain(x)
-    reason = (tracing_reason() if traced else None) or (None if x.is_cpu else _ON_A_CPU)
+    reason = (why_not_traced(weight) if traced else None) or (None if x.is_cpu else _ON_A_CPU)
     image = x.value.terms[0].image if type(x) is Pending else x
     if reason := reason or why_out_of_reach(image, weight, bias, traced):
         if caller is not UNNAMED:
             caller.warn(reason)
         return None
-    if (call := _checked(given._replace(input=x))) is None:
+    if (call := _checked(given)) is None:
         return None  # For torch's own error.
     if is_coded:
         if not (weight.form.filters and weight.is_whole and given.groups == 1):  # type: ignore[attr-defined]

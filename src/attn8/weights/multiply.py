@@ -81,9 +81,7 @@ def multiply(product: Product, method: Method, caller: Caller) -> Tensor | None:
     """The output, or None if the layer is to run itself."""
     x, weight, bias, transposed, is_head = product
     x, traced = plain(x), is_traced()
-    if traced and type(weight) is CodedWeight and is_jit_tracing():  # It would save no numbers.
-        raise RuntimeError("torch.jit.trace cannot hold a weight in 8 bits; use torch.export")
-    reason = tracing_reason() if traced else None
+    reason = why_not_traced(weight) if traced else None
     if reason := reason or why_out_of_reach(x, weight, bias, traced):
         if caller is not UNNAMED:
             caller.warn(reason)
@@ -117,6 +115,12 @@ def multiply(product: Product, method: Method, caller: Caller) -> Tensor | None:
     last = (True,) if is_head and type(weight) is not CodedWeight else ()
     settings = DTYPE_NUMBERS[dtype], method.precision, method.backend, tag
     return operator.default(*given, *settings, *last)  # type: ignore[no-any-return]
+
+
+def why_not_traced(weight: Tensor) -> str | None:
+    if type(weight) is CodedWeight and is_jit_tracing():  # It would save no numbers.
+        raise RuntimeError("torch.jit.trace cannot hold a weight in 8 bits; use torch.export")
+    return tracing_reason()
 
 
 def _output_dtype(x: Tensor, weight: Tensor, bias: Any, transposed: bool) -> torch.dtype | None:

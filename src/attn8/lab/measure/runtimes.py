@@ -67,14 +67,14 @@ def _from_openvino(name: str, module: str = "openvino") -> Any:
 class OpenVinoInt8:
     """Compiled for these shapes, and calibrated by NNCF on these very inputs, which favours it."""
 
-    def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
+    def __init__(self, model: Any, inputs: dict[str, Any], is_a_transformer: bool = True) -> None:
         plain, tensors = _split(model, inputs)
         self._names, shapes = list(tensors), [list(x.shape) for x in tensors.values()]
         quantize, samples = _from_openvino("quantize", "nncf"), [self._arrays(inputs)]
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             convert = _from_openvino("convert_model")
             floats = convert(plain, example_input=tuple(tensors.values()), input=shapes)
-            kind = find("nncf", "ModelType").TRANSFORMER
+            kind = find("nncf", "ModelType").TRANSFORMER if is_a_transformer else None
             fix = find("nncf", "OverflowFix").ENABLE if _saturates() else None
             codes = quantize(
                 floats, find("nncf", "Dataset")(samples), model_type=kind, subset_size=1,
