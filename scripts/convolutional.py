@@ -62,9 +62,15 @@ def unet() -> Job:
     return Job(model, inputs | {"timestep": 500})
 
 
-def image(name: str, batch: int, size: int, has_peer: bool = False) -> Job:
-    pixels = photograph(size).repeat(batch, 1, 1, 1)
-    return Job(load_model(transformers.AutoModel, name), {"pixel_values": pixels}, has_peer)
+def resnet() -> Job:
+    model = load_model(transformers.AutoModel, "microsoft/resnet-50")
+    return Job(model, {"pixel_values": photograph(224).repeat(4, 1, 1, 1)}, True)
+
+
+def detr() -> Job:
+    """Random weights, since the pretrained backbone needs timm and torchvision."""
+    config = transformers.DetrConfig(backbone_config=transformers.ResNetConfig())
+    return Job(transformers.DetrModel(config), {"pixel_values": photograph(640)})
 
 
 def speech(name: str = "facebook/wav2vec2-base-960h") -> Job:
@@ -77,8 +83,8 @@ JOBS = {
     "A UNet of its widths": unet,
     "DDPM": ddpm,
     "Wan's VAE": lambda: decoding(diffusers.AutoencoderKLWan(), torch.randn(1, 16, 2, 12, 12)),
-    "ResNet-50": partial(image, "microsoft/resnet-50", 4, 224, True),
-    "DETR": partial(image, "facebook/detr-resnet-50", 1, 640),
+    "ResNet-50": resnet,
+    "DETR": detr,
     "wav2vec2": speech,
 }
 
