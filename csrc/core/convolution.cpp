@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cmath>
 #include <cstring>
-#include <span>
 #include <stdexcept>
 
 #include "core/buffer.h"
@@ -14,13 +13,10 @@ namespace attn8 {
 namespace {
 
 constexpr int64_t kBandBytesPerThread = 1 << 18, kFloatsPerJob = 1 << 15;
-// A small tile's sums stay in the first cache. Weights that outgrow the second want a large one.
-constexpr int kSmallTile = 96, kLargeTile = 288;
-constexpr int64_t kMostCachedWeights = 1 << 19;
+constexpr int kTilePixels = 288;
 // Where pixels are doubled, a tile is nearly square, so that most products serve four outputs.
 constexpr int kDoubledRows = 16, kDoubledColumns = 32;
 constexpr int kJobsPerThread = 4;
-constexpr int64_t kMostLinesAhead = 8;
 constexpr int64_t kPadding = -(int64_t{1} << 40);  // Any sum with it is negative.
 
 // The packed pixels of some rows. Slot 0 holds zeros.
@@ -82,8 +78,7 @@ class Convolver {
   void weigh_taps();
   void pack(int64_t first);
   void multiply();
-  void multiply_tile(int64_t first, int count, int first_filter, int last_filter,
-                     std::span<const char> ahead);
+  void multiply_tile(int64_t first, int count, int first_filter, int last_filter);
   int64_t finish();
 
   const Kernel& kernel_;
@@ -182,7 +177,7 @@ int64_t Convolver::run(int64_t begin, int64_t end) {
                                                                     call_.windows[kHeight].stride;
   const int64_t wanted = is_doubled_ ? kDoubledRows
                                      : std::max(ceil_div(kBandBytesPerThread * members, row_bytes),
-                                                ceil_div(kLargeTile * members, out_.row_pixels()));
+                                                ceil_div(kTilePixels * members, out_.row_pixels()));
   const int64_t each = is_doubled_ ? wanted : ceil_div(all, ceil_div(all, wanted));
   int64_t most = 0, unresolved = 0;
   for (int64_t first = begin; first < end; first += each) {
@@ -240,38 +235,26 @@ void Convolver::pack(int64_t first) {
 
 void Convolver::multiply() {
   const int64_t pixels = rows_ * out_.row_pixels(), members = threads_.members();
-  const bool is_cached = call_.codes.outputs * call_.codes.inputs <= kMostCachedWeights;
-  const int64_t tile = is_doubled_ ? kDoubledRows * kDoubledColumns
-                       : is_cached ? kSmallTile
-                                   : kLargeTile;
+  const int64_t tile = is_doubled_ ? kDoubledRows * kDoubledColumns : kTilePixels;
   const int64_t group = is_doubled_ ? tile : kernel_.linear.group;
   const int64_t tiles = ceil_div(pixels, tile), groups = ceil_div(pixels, group);
   const int64_t panels = ceil_div(out_.channels, kMaxPanel);
   int64_t parts = std::min(panels, members == 1 ? 1 : ceil_div(members * kJobsPerThread, tiles));
   while (parts < panels && tiles * parts % members && tiles * parts < 4 * kJobsPerThread * members)
     ++parts;
-  // The next band's input comes from memory while this one is multiplied.
-  std::span<const char> ahead;
-  if (int count = std::min(packed_.last - packed_.first, in_.pixels() - packed_.last)) {
-    const Matrix next = in_.run(packed_.last, count);
-    if (next.row_stride == in_.channels * in_.channel_stride)
-      ahead = {next.data, size_t(count * next.row_stride)};
-  }
   run_jobs(threads_, tiles * parts, [&](int64_t job) {
     const auto pixel_at = [&](int64_t i) { return std::min(pixels, groups * i / tiles * group); };
     const auto filter_at = [&](int64_t i) {
       return std::min<int64_t>(out_.channels, panels * i / parts * kMaxPanel);
     };
     const int64_t own = job % tiles, part = job / tiles;
-    multiply_tile(
-        pixel_at(own), pixel_at(own + 1) - pixel_at(own), filter_at(part), filter_at(part + 1),
-        ahead.subspan(ahead.size() / (tiles * parts) * job, ahead.size() / (tiles * parts)));
+    multiply_tile(pixel_at(own), pixel_at(own + 1) - pixel_at(own), filter_at(part),
+                  filter_at(part + 1));
   });
 }
 
 // A tile's pixels are counted strip by strip. Unless pixels are doubled, the band is one strip.
-void Convolver::multiply_tile(int64_t first, int count, int first_filter, int last_filter,
-                              std::span<const char> ahead) {
+void Convolver::multiply_tile(int64_t first, int count, int first_filter, int last_filter) {
   struct Scratch {
     Buffer<TapPixel> reads;
     Buffer<char*> outs;
@@ -347,15 +330,13 @@ void Convolver::multiply_tile(int64_t first, int count, int first_filter, int la
   for (int i = 0; first_filter == 0 && i < count; ++i)
     noises_[scratch.places.data()[i]] = noises[i] / 12;
 
-  const int64_t turns = std::max(1, used / group) * ceil_div(last_filter - first_filter, kMaxPanel);
-  const int lines = std::min(kMostLinesAhead, ceil_div(ahead.size() / 64, turns));
   const FloatMode mode(Subnormals::kFlush);
   kernel_.claim_registers();
   kernel_.linear.multiply_patches({&call_.codes, pixels, taps_, is_doubled_ ? kMostTargets : 1,
                                    reads, scratch.tap_starts.data(), count, scratch.outs.data(),
                                    staged_ ? Dtype::kFloat32 : out_.dtype, first_filter,
-                                   last_filter, bias_.data(), scratch.totals.data(), ahead.data(),
-                                   lines, scratch.work.data()});
+                                   last_filter, bias_.data(), scratch.totals.data(),
+                                   scratch.work.data()});
   kernel_.release_registers();
 }
 
@@ -409,7 +390,8 @@ int64_t run_convolution(const Kernel& kernel, const Convolution& call, Threads t
     unresolved += Convolver(kernel, call, own).run(all * part / parts, all * (part + 1) / parts);
   };
   // Rows of a thread's own never leave its cache, but it reads all the weights and packs a halo.
-  if (call.out.pixels() >= kLargeTile * members && all >= members * window.taps * window.dilation) {
+  if (call.out.pixels() >= kTilePixels * members &&
+      all >= members * window.taps * window.dilation) {
     run_tasks(threads, members, [&](int64_t part, Threads own) { run(part, members, own); });
   } else {
     keep_together(threads, [&](Threads team) { run(0, 1, team); });

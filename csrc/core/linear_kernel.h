@@ -68,9 +68,7 @@ struct PatchBlock {
   int first, last;
   const float* bias;  // Padded to whole panels.
   float* totals;      // [count + 1][kMaxPanel]
-  const char* ahead;  // Memory to fetch meanwhile, so many lines with each group.
-  int ahead_lines;
-  int32_t* work;  // For a group: its words, and kMaxPanel sums for each of its rows.
+  int32_t* work;      // For a group: its words, and kMaxPanel sums for each of its rows.
 };
 
 // An output whose noise is at the limit has a signal of one, and none counts for more than this.

@@ -115,8 +115,7 @@ inline void finish_pixels(const PatchBlock& block, int first, int pixel, int end
 
 // The last tap writes each pixel once it is done, so that those stores overlap the products.
 template <class C>
-void multiply_tap(const PatchBlock& block, int tap, int first, const int32_t* next,
-                  uintptr_t& fetched) {
+void multiply_tap(const PatchBlock& block, int tap, int first, const int32_t* next) {
   constexpr int kGroup = C::kLinearGroup;
   const CodedMatrix& weights = *block.weights;
   const int outputs = std::min(kPanel, block.last - first);
@@ -138,8 +137,6 @@ void multiply_tap(const PatchBlock& block, int tap, int first, const int32_t* ne
     const TapPixel* const reads = block.reads + block.tap_starts[tap] + g * kGroup;
     tile.ahead = reinterpret_cast<uintptr_t>(next) + g % kPanelBands * band_bytes +
                  std::min(g / kPanelBands, turns - 1) * share;
-    for (int i = 0; i < block.ahead_lines; ++i, fetched += 64)
-      prefetch_address<kSecondCache>(block.ahead, fetched);
     if constexpr (C::kMatrixUnit) {
       multiply_gathered<C>(block, tile, reads, steps);
     } else if (block.targets > 1) {
@@ -162,12 +159,11 @@ void multiply_patches(const PatchBlock& block) {
   const int64_t tap_rows = block.weights->outputs / block.taps;
   for (int i = 0; i <= block.count; ++i)
     std::memcpy(block.totals + i * kPanel, block.bias + block.first, kPanel * sizeof(float));
-  uintptr_t fetched = 0;
   for (int first = block.first; first < block.last; first += kPanel) {
     const int later = first + kPanel < block.last ? first + kPanel : block.first;
     for (int tap = 0; tap < block.taps; ++tap) {
       const int64_t next = tap + 1 < block.taps ? (tap + 1) * tap_rows + first : later;
-      multiply_tap<C>(block, tap, first, block.weights->row(next), fetched);
+      multiply_tap<C>(block, tap, first, block.weights->row(next));
     }
   }
 }

@@ -210,6 +210,12 @@ def test_tiled_decoding_is_as_accurate_at_the_seams():
     assert errors.max() < 1.8 * errors.median() < 0.02
 
 
+def test_an_image_that_attention_has_made_plain_is_doubled_as_it_is_read(monkeypatch):
+    unet = attn8.convert(pipeline().unet, convolutions=True, backend="cpu")
+    monkeypatch.delattr(torch._C._nn, "upsample_nearest2d")
+    assert unet(X, 5).sample.isfinite().all()
+
+
 def test_a_video_decoder():
     plain = diffusers.AutoencoderKLWan(
         32, dim_mult=[1, 1], num_res_blocks=1, temperal_downsample=[True]

@@ -389,3 +389,9 @@ def test_a_patch_of_torchs_linear_function_takes_effect(how, monkeypatch):
     before = model(X)
     monkeypatch.setattr(nn.functional, "linear", lambda *args: stock(*args) / 2)
     assert relative_error(model(X), plain(X)) < 0.03 < 0.3 < relative_error(model(X), before)
+
+
+@torch.no_grad()
+def test_the_pixels_of_an_image_give_the_bits_of_dense_tokens():
+    layer, x = attn8.convert(torch.nn.Linear(70, 64), backend="cpu"), torch.randn(2, 70, 37).mT
+    assert torch.equal(layer(x), layer(x.contiguous()))

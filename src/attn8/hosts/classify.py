@@ -14,7 +14,6 @@ LINEAR = "linear"
 HEAD = "vocabulary head"
 PRODUCTS = "products"  # Its own code multiplies by its weights, as experts do.
 OF_WEIGHTS = (LINEAR, HEAD, PRODUCTS)
-BEFORE_A_CONVOLUTION = "before a convolution"  # A norm or an upsampler, which may be folded in.
 MULTI_HEAD = "multi-head attention"
 ENCODER_LAYER = "encoder layer"
 WATCHED = "watched"  # Its own code may compute attention.

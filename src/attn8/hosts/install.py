@@ -10,11 +10,9 @@ from torch.compiler import is_compiling
 from attn8.dispatch.caller import Caller, Notices
 from attn8.hosts import transformers
 from attn8.hosts.classify import (
-    BEFORE_A_CONVOLUTION,
     ENCODER_LAYER,
     OF_WEIGHTS,
     PRODUCTS,
-    UNWATCHED,
     UNWRAPPED,
     WATCHED,
     blocks_among,
@@ -36,7 +34,15 @@ from attn8.hosts.patch import (
     patch_of,
 )
 from attn8.hosts.policy import Policy
-from attn8.hosts.runners import RUNNERS, run_block, run_padded, run_scope, run_stack, runner_for
+from attn8.hosts.runners import (
+    RUNNERS,
+    run_block,
+    run_foldable,
+    run_padded,
+    run_scope,
+    run_stack,
+    runner_for,
+)
 from attn8.hosts.structure import Structure
 from attn8.spec.method import Method
 from attn8.torch_private import is_compiled, is_replica
@@ -119,15 +125,12 @@ def _update(root: nn.Module, prefix: str, installation: Installation) -> None:
         if kind == PRODUCTS and isinstance(modules[x], layers.CONVOLUTIONS)
     ]
     holders = [x for x in holders_of(convolutions, modules) if kinds.get(x) not in OF_WEIGHTS]
-    for name in foldable_beside(convolutions, modules):
-        method = installation.policy.for_attention(name)
-        if method and kinds.get(name) in (UNWRAPPED, UNWATCHED):
-            roles[name] = Role(BEFORE_A_CONVOLUTION), method
-    for name in roles.keys() & {*blocks, *stacks, *models, *holders}:
+    foldable = {x for x in foldable_beside(convolutions, modules) if kinds.get(x) not in OF_WEIGHTS}
+    for name in roles.keys() & {*blocks, *stacks, *models, *holders, *foldable}:
         if method := installation.policy.for_attention(name):
             role = wrapped((roles[name] or (None,))[0])
             flags = name in blocks, name in stacks, name in models, name in holders
-            roles[name] = Role(*role[:4], *flags), method
+            roles[name] = Role(*role[:4], *flags, name in foldable and not any(flags)), method
     for name, wanted in roles.items():
         module, patch = modules[name], patch_of(modules[name])
         if has_coded_weights(module):
@@ -166,7 +169,10 @@ def runner_of(patch: Patch, module: nn.Module) -> Forward:
     role = patch.role
     fuses = role.is_block and role.kind != ENCODER_LAYER  # That runner knows when it may.
     runners = (
-        [run_root] * patch.is_root + [run_scope] * role.is_scope + [run_padded] * role.is_padded
+        [run_root] * patch.is_root
+        + [run_scope] * role.is_scope
+        + [run_foldable] * role.is_foldable
+        + [run_padded] * role.is_padded
     )
     runners += [run_block] * fuses + [run_stack] * role.is_stack + [RUNNERS[role.kind]]
     patch.runners = tuple(runner_for(runner, module) for runner in runners)

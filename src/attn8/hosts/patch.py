@@ -47,6 +47,7 @@ class Role(NamedTuple):
     is_stack: bool = False  # Whether it holds a list of blocks, which may run as one program.
     is_padded: bool = False  # Whether it is a whole model of transformers that has such blocks.
     is_scope: bool = False  # Whether images may stay pending between the convolutions in it.
+    is_foldable: bool = False  # Whether it is a norm or an upsampler beside a convolution.
 
 
 @dataclass(eq=False)

@@ -132,10 +132,10 @@ def run_products(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> 
     return result
 
 
-def run_before_a_convolution(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+def run_foldable(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
     if is_compiling() or patch.handler is None or pending.open_scope() is None:
-        return target.forward()(*args, **kwargs)
-    return run_under(Adopting(), target.forward(), args, kwargs)
+        return patch.runners[-1](patch, target, *args, **kwargs)
+    return run_under(Adopting(), patch.runners[-1], (patch, target, *args), kwargs)
 
 
 def run_block(patch: Patch, target: Target, /, *args: Any, **kwargs: Any) -> Any:
@@ -187,7 +187,6 @@ RUNNERS: dict[str, Forward] = {
     classify.LINEAR: run_linear,
     classify.HEAD: run_linear,
     classify.PRODUCTS: run_products,
-    classify.BEFORE_A_CONVOLUTION: run_before_a_convolution,
 }
 
 

@@ -15,6 +15,7 @@ from attn8.dispatch.caller import Caller
 from attn8.dispatch.decide import GRADIENTS, UNREMARKABLE, tracing_reason
 from attn8.dispatch.record import Call, note, recorders
 from attn8.images.pending import plain
+from attn8.images.terms import Term, write
 from attn8.spec.dtypes import DTYPE_NUMBERS, NUMBERED_DTYPES
 from attn8.spec.method import Method
 from attn8.spec.recipe import LINEAR_NOISE_LIMITS
@@ -214,11 +215,19 @@ def _run_on_cpu(call: _Checked, tokens: int, method: Method) -> Outcome:
     codes, bias = codes.detach(), None if bias is None else bias.detach()
     out = x.new_empty((*x.shape[:-1], form.outputs), dtype=dtype)
     widened = _native.linear(
-        isa, capsule(x if x.is_contiguous() else x.reshape(tokens, form.inputs)), capsule(codes),
+        isa, capsule(_as_rows(x)), capsule(codes),
         floats, capsule(bias), to_dlpack(out), LINEAR_NOISE_LIMITS[method.precision],
         machine.threads(),
     )  # fmt: skip
     return Outcome(out, None, "cpu", isa, widened)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    if x.is_contiguous():
+        return x
+    if x.ndim == 3 and x.stride(1) == 1:  # An image's pixels, which torch is slow to transpose.
+        return write(x.new_empty(x.shape).mT, [Term(x.detach().mT)]).mT
+    return x.reshape(-1, x.shape[-1])
 
 
 def exact(
