@@ -127,13 +127,10 @@ class Problem:
             return True
         if not torch.is_grad_enabled():
             return False
-        for x in (self.query, self.key, self.value):
-            if x.data.requires_grad or (x.descale is not None and x.descale.requires_grad):
-                return True
-        for name in _TENSOR_OPTIONS:
-            if (tensor := getattr(self, name)) is not None and tensor.requires_grad:
-                return True
-        return False
+        tensors = [getattr(self, each.name) for each in OPTIONS if each.is_tensor]
+        for operand in self.operands:
+            tensors += [operand.data, operand.descale]
+        return True in [tensor.requires_grad for tensor in tensors if tensor is not None]
 
     @property
     def outputs(self) -> "Outputs":
@@ -145,7 +142,6 @@ class Problem:
 
 
 OPTIONS = declared_in(Problem)
-_TENSOR_OPTIONS = tuple(each.name for each in OPTIONS if each.is_tensor)
 
 
 @dataclass(slots=True)

@@ -11,8 +11,6 @@ from torch.nn import functional
 from attn8.backends.cpu import NO_KERNELS, _native, machine
 from attn8.backends.cpu.backend import capsule
 from attn8.dispatch.caller import Caller
-from attn8.dispatch.decide import UNREMARKABLE
-from attn8.dispatch.record import Call, note, recorders
 from attn8.images import memory
 from attn8.images.pending import Pending, Value, open_scope, plain
 from attn8.images.terms import Term, has_channels_last, strides_of
@@ -36,6 +34,7 @@ from attn8.weights.multiply import (
     OPERATOR_TAGS,
     UNNAMED,
     caller_of,
+    report,
     why_not_traced,
     why_out_of_reach,
 )
@@ -201,16 +200,10 @@ def _in_floats(call: _Checked, given: Convolution) -> Tensor | None:
 
 def _run(call: _Checked, method: Method, caller: Caller) -> Tensor | None:
     outcome = Outcome() if method.precision == "exact" else _run_on_cpu(call, method)
-    if outcome.out is not None:
-        caller.convolution_calls += 1
-        caller.notices.met_attention = True
-    elif outcome.reason not in UNREMARKABLE and caller is not UNNAMED:
-        caller.warn(outcome.reason or "")
-    if recorders.open:
-        filters, patch = call.form.filters, math.prod(call.form.shape[1:])
-        shapes = (1, 1, math.prod(call.shape) // filters, patch), (1, 1, filters, patch), ()
-        how = outcome.backend, "exact" if outcome.out is None else method.precision, outcome.reason
-        note(Call(*how, outcome.kernel, *shapes, caller.name, "convolution", outcome.widened))
+    caller.convolution_calls += outcome.out is not None
+    filters, *patch = call.form.shape
+    sizes = math.prod(call.shape) // filters, math.prod(patch), filters
+    report(outcome, method, caller, "convolution", *sizes)
     if outcome.out is None and call.weight.dtype == torch.uint8:
         return _exact(call)
     return outcome.out

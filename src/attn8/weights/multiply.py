@@ -178,20 +178,28 @@ def _run(call: _Checked, method: Method, caller: Caller) -> Tensor | None:
         )
         # The GPU's kernels do not centre a vocabulary.
         outcome = Outcome() if form.centred else on_gpu.run(x, rows, bias, dtype, *method[:2])
-    if outcome.out is not None:
-        caller.linear_calls += 1
-        caller.notices.met_attention = True
-    elif outcome.reason not in UNREMARKABLE and caller is not UNNAMED:
-        caller.warn(outcome.reason or "")
-    if recorders.open:
-        shapes = (1, 1, tokens, form.inputs), (1, 1, form.outputs, form.inputs), ()
-        how = outcome.backend, "exact" if outcome.out is None else method.precision, outcome.reason
-        note(Call(*how, outcome.kernel, *shapes, caller.name, "linear", outcome.widened))
+    caller.linear_calls += outcome.out is not None
+    report(outcome, method, caller, "linear", tokens, form.inputs, form.outputs)
     if outcome.out is None and is_coded:
         return exact(
             x, coding.decode(weight, form, dtype) if rows is None else rows, bias, False, dtype
         )
     return outcome.out
+
+
+def report(
+    outcome: Outcome, method: Method, caller: Caller, kind: str, tokens: int, inputs: int,
+    outputs: int,
+) -> None:  # fmt: skip
+    """Warns if attn8 was idle, and records the call."""
+    if outcome.out is not None:
+        caller.notices.met_attention = True
+    elif outcome.reason not in UNREMARKABLE and caller is not UNNAMED:
+        caller.warn(outcome.reason or "")
+    if recorders.open:
+        shapes = (1, 1, tokens, inputs), (1, 1, outputs, inputs), ()
+        how = outcome.backend, "exact" if outcome.out is None else method.precision, outcome.reason
+        note(Call(*how, outcome.kernel, *shapes, caller.name, kind, outcome.widened))
 
 
 def _run_on_cpu(call: _Checked, tokens: int, method: Method) -> Outcome:

@@ -73,12 +73,12 @@ def tune_case(
 
 
 def _finding(over_exact: Ratio, smallest_gain: float) -> tuning.Entry:
-    entry = {"over_exact": str(over_exact)}
+    entry = {}
     if over_exact.high < 1:
         entry["faster"] = "exact"
     elif over_exact.low > smallest_gain:
         entry["faster"] = "kernel"
-    return entry
+    return entry | {"over_exact": str(over_exact)}
 
 
 def tune_linear(
