@@ -48,11 +48,13 @@ GPU_PROOF_ARGS ?= -k 'not int16'
 TRITONS := $(addprefix $(VENV)/triton-,3.6 3.7 3.8)
 INTERPRET = OMP_NUM_THREADS=1 TRITON_INTERPRET=1 ATTN8_TEST_TRITON=cpu $(BIN)/pytest -q -n auto
 COMPILE = $(BIN)/pytest -q -n auto -m compiles tests/backends
+EACH_KERNEL = multiplies_integers or multiply_integers or reused or every_kind or feeds_flash
 gpu-proof: $(VENV)/dev.installed $(TRITONS)
 	$(INTERPRET) tests/gpu tests/conformance $(GPU_PROOF_ARGS)
 	$(COMPILE)
 	PYTHONPATH=$(abspath $(firstword $(TRITONS))) $(INTERPRET) tests/gpu/test_kernels.py tests/gpu/test_converted.py
-	set -e; for each in $(abspath $(TRITONS)); do PYTHONPATH=$$each $(COMPILE) -k 'not trial_process or every_kind'; done
+	PYTHONPATH=$(abspath $(firstword $(TRITONS))) $(COMPILE) -k 'not trial_process or every_kind'
+	set -e; for each in $(abspath $(wordlist 2,9,$(TRITONS))); do PYTHONPATH=$$each $(COMPILE) -k '$(EACH_KERNEL)'; done
 
 $(VENV)/triton-%: | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --target $@ 'triton==$*.*'

@@ -144,7 +144,7 @@ def _convolve(given: Convolution, method: Method, caller: Caller) -> Tensor | No
 def _checked(given: Convolution) -> _Checked | None:
     x, weight, bias, *rest, groups = given
     dtype, filters = x.dtype, weight.shape
-    if torch.is_autocast_enabled("cpu") and {dtype, weight.dtype} <= {*DTYPES}:
+    if torch.is_autocast_enabled("cpu") and dtype in DTYPES and weight.dtype in DTYPES:
         dtype = torch.get_autocast_dtype("cpu")
     elif weight.dtype != dtype or (bias is not None and bias.dtype != dtype):
         return None

@@ -20,6 +20,7 @@ Multiply = Callable[[Product | Convolution], Tensor | None]
 
 _MATRIX_PRODUCTS = ("matmul", "__matmul__", "mm", "bmm")
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+_OF_A_CONVOLUTION = Convolution._fields
 _GROUPED_PRODUCTS = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")
 
 
@@ -32,8 +33,8 @@ def run_product(
         if given.keys() <= {"input", "weight", "bias"} and is_a_weight(given.get("weight")):
             return run(Product(given["input"], given["weight"], given.get("bias")))
     elif name in _CONVOLUTIONS:
-        given = dict(zip(Convolution._fields, args, strict=False)) | kwargs
-        if {"input", "weight"} <= given.keys() <= {*Convolution._fields}:
+        given = dict(zip(_OF_A_CONVOLUTION, args, strict=False)) | kwargs
+        if "input" in given and "weight" in given and all(x in _OF_A_CONVOLUTION for x in given):
             weight = given["weight"]
             if is_a_weight(weight) and weight.ndim == _CONVOLUTIONS.index(name) + 3:
                 return run(Convolution(**given))

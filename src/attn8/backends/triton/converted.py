@@ -16,7 +16,7 @@ from attn8.backends.triton.kernels.linear import WIDENED_OUTPUTS, WIDENED_TOKENS
 from attn8.backends.triton.launcher import Launcher
 from attn8.backends.triton.linear import DEPTH, TRIAL_TOKENS, Product, fault_in, matrix_of
 from attn8.backends.triton.tile_maps import TileMap
-from attn8.backends.triton.tiles import CHIPS, Target, product_tile
+from attn8.backends.triton.tiles import CHIPS, ProductTile, Target, product_tile
 from attn8.backends.triton.trials import Noise
 from attn8.numerics.rotation import mixing, rotated
 from attn8.spec.recipe import LINEAR_NOISE_LIMITS
@@ -38,6 +38,12 @@ def can_rotate(inputs: int) -> bool:
     return _factors(inputs)[0] <= _MOST_OUTER
 
 
+def _tile_for(tokens: int, target: Target) -> ProductTile:
+    tile = product_tile(target)
+    is_tall = target.architecture == "sm_90" and tokens > tile.tokens
+    return tile._replace(tokens=256) if is_tall else tile  # Or moving weights outlasts the product.
+
+
 @functools.cache
 def _tables(outer: int, held: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Hadamard's signs, in the order of the stored codes, and the mixing of a tile's rows."""
@@ -51,12 +57,11 @@ def _tables(outer: int, held: int, device: torch.device) -> tuple[Tensor, Tensor
 
 
 class ConvertedPlan:
-    def __init__(self, product: Product, target: Target) -> None:
+    def __init__(self, product: Product, target: Target, tile: ProductTile | None = None) -> None:
         assert product.form
         tokens, (outputs, inputs) = len(product.x), product.shape
-        (outer, inner), tile = _factors(inputs), product_tile(target)
-        if target.architecture == "sm_90" and tokens > tile.tokens:
-            tile = tile._replace(tokens=256)  # Or moving the weights would outlast the product.
+        self._tile = tile = tile or _tile_for(tokens, target)
+        outer, inner = _factors(inputs)
         self._target, padded = target, outer * inner * SLICE
         held, depth = triton.next_power_of_2(outer), SLICE if padded % DEPTH else DEPTH
         at_once = max(1, _HEIGHT // held)
@@ -121,7 +126,7 @@ class ConvertedPlan:
         codes, weight, unseen = _random_weight(product.form, small.x.device)
         small.x[7] += 16 * unseen * small.x[7].float().norm() / unseen.norm()
         small = replace(small, weight=codes, form=product.form)
-        out, _, launches = ConvertedPlan(small, self._target).launches(small)
+        out, _, launches = ConvertedPlan(small, self._target, self._tile).launches(small)
         return Trial(launches, lambda: fault_in(out, small, weight), out)
 
 
