@@ -44,6 +44,13 @@ def _tile_for(tokens: int, target: Target) -> ProductTile:
     return tile._replace(tokens=256) if is_tall else tile  # Or moving weights outlasts the product.
 
 
+def _coding_warps(architecture: str, held: int) -> int:
+    # With fewer, sm_100 would rotate in tensor memory, which crashes Triton 3.6; gfx1100 spills.
+    if architecture in ("sm_100", "gfx1100"):
+        return 16
+    return 8 if held > _HEIGHT else 4  # More would each hold a copy of the tile.
+
+
 @functools.cache
 def _tables(outer: int, held: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Hadamard's signs, in the order of the stored codes, and the mixing of a tile's rows."""
@@ -79,9 +86,7 @@ class ConvertedPlan:
         self._rows, self._padded, self._map = down * tile.tokens, padded, None
         if CHIPS[target.architecture].copies_tiles:
             self._map = TileMap(torch.int8, [self._rows, padded], [tile.tokens, depth])
-        # More warps would each hold a copy of the tile. But with fewer than 16, sm_100 would rotate
-        # in tensor memory, which crashes Triton 3.6.
-        warps = 16 if target.architecture == "sm_100" else 4 * max(1, held // _HEIGHT)
+        warps = _coding_warps(target.architecture, held)
         coding = triton.cdiv(tokens, at_once), {"num_warps": warps, "num_stages": 1}
         widened = triton.cdiv(tokens, WIDENED_TOKENS.value) * triton.cdiv(
             outputs, WIDENED_OUTPUTS.value
@@ -90,7 +95,10 @@ class ConvertedPlan:
             coding,
             (
                 down * triton.cdiv(outputs, tile.outputs),
-                {"num_warps": 8, "num_stages": tile.stages},
+                {
+                    "num_warps": 16 if target.architecture == "sm_100" else 8,
+                    "num_stages": tile.stages,
+                },
             ),
             coding,
             (widened, {"num_warps": 4}),
