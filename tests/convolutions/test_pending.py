@@ -185,7 +185,7 @@ def test_a_slice_shares_its_bases_memory(write, which):
     def code(m, h, x):
         found = [h, part := h[:, :, 1:], part[:, :, :, 3:], part.clone()]
         write(found[which])
-        return [*found, h + 1]
+        return [*found, h + 1, part + 1]
 
     assert_alike(*both(code))
 
