@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -109,9 +108,9 @@ def class_of(tokens: int, weight: Tensor, form: Form | None, dtype: torch.dtype)
 
 def arms(product: "Product") -> tuple[Callable[[], Tensor], Callable[[], Tensor]]:
     """What torch would run on a call of this class, and the kernels, on random tokens."""
-    like, form, dtype = product.like(_raced_tokens(len(product.x))), product.form, product.out_dtype
+    like = product.with_random_tokens(_raced_tokens(len(product.x)))
+    form, dtype = product.form, product.out_dtype
     x, bias = like.x.to(dtype), None if like.bias is None else like.bias.to(dtype)
-    like = replace(like, weight=product.weight, form=form)
     floats = None if form else product.weight.to(dtype)
 
     def in_torch() -> Tensor:

@@ -51,9 +51,13 @@ class Product:
             weight = weight.new_empty_strided(
                 self.shape, self.weight.stride(), dtype=self.weight.dtype
             ).copy_(weight)
+        return replace(self.with_random_tokens(tokens, noise), weight=weight, form=None)
+
+    def with_random_tokens(self, tokens: int, noise: Noise | None = None) -> "Product":
+        """And a random bias. The weights are kept."""
+        noise, (outputs, inputs) = noise or Noise(self.x.device), self.shape
         bias = None if self.bias is None else noise(outputs).to(self.bias.dtype)
-        x = noise(tokens, inputs).to(self.x.dtype)
-        return replace(self, x=x, weight=weight, bias=bias, form=None)
+        return replace(self, x=noise(tokens, inputs).to(self.x.dtype), bias=bias)
 
 
 def matrix_of(x: Tensor) -> Matrix:
